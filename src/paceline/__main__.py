@@ -1,0 +1,3 @@
+from paceline.cli.main import app
+
+app(prog_name="paceline")

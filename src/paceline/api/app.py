@@ -1,0 +1,37 @@
+"""The ASGI application."""
+
+from fastapi import Depends, FastAPI
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.security import HTTPBearer
+
+from paceline import __version__
+from paceline.api import generate, status
+from paceline.api.access import Access
+from paceline.api.errors import handle_errors
+from paceline.api.guard import Guard
+from paceline.api.served import Catalog
+
+
+def create_app(catalog: Catalog, access: Access) -> FastAPI:
+    app = FastAPI(
+        title="Paceline",
+        version=__version__,
+        redoc_url=None,
+        swagger_ui_parameters={"validatorUrl": None},
+        # This only gives /docs a place to enter a key. The guard checks it.
+        dependencies=[Depends(HTTPBearer(auto_error=False))],
+    )
+    app.state.catalog = catalog
+    app.include_router(generate.router)
+    app.include_router(status.router)
+    handle_errors(app)
+    app.add_middleware(Guard, access=access)
+    if access.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=access.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["x-paceline-replica", "retry-after"],
+        )
+    return app

@@ -1,0 +1,69 @@
+"""Every error, in OpenAI's shape."""
+
+import json
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from paceline.errors import RequestError
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "2"},
+}
+_MAX_MESSAGE = 1000  # a message may quote the request
+
+
+def error_body(error: RequestError) -> bytes:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    fields = {
+        "message": str(error)[:_MAX_MESSAGE],
+        "type": _TYPES.get(error.status, kind),
+        "param": error.param and error.param[:_MAX_MESSAGE],
+        "code": error.code,
+    }
+    return json.dumps({"error": fields}).encode()
+
+
+def error_response(error: RequestError) -> Response:
+    return Response(error_body(error), error.status, _HEADERS.get(error.status), "application/json")
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(RequestError)
+    async def ours(request: Request, error: RequestError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        return error_response(_explain(error.errors()[0]))
+
+    @app.exception_handler(HTTPException)
+    async def framework(request: Request, error: HTTPException) -> Response:
+        cause = f": {error.__cause__}" if error.__cause__ else ""
+        response = error_response(RequestError(f"{error.detail}{cause}", status=error.status_code))
+        response.headers.update(error.headers or {})
+        return response
+
+    @app.exception_handler(Exception)
+    async def unexpected(request: Request, error: Exception) -> Response:
+        return error_response(RequestError("internal error; see the server's log", status=500))
+
+
+def _explain(problem: dict[str, Any]) -> RequestError:
+    path = problem["loc"][1:]
+    if problem["type"] == "json_invalid":
+        return RequestError(
+            f"the body is not JSON: {problem['ctx']['error']}, at character {path[0]}"
+        )
+    if not path:
+        return RequestError(f"the body must be a JSON object: {problem['msg']}")
+    field = ".".join(map(str, path))
+    if problem["type"] == "extra_forbidden":
+        return RequestError(f"{field} is not supported", code="unsupported_parameter", param=field)
+    given = f", not {problem['input']!r}" if problem["type"] == "literal_error" else ""
+    return RequestError(f"{field}: {problem['msg']}{given}", param=field)

@@ -1,0 +1,40 @@
+"""The checks that every request passes before its body is read."""
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from paceline.api.access import Access
+from paceline.api.errors import error_response
+from paceline.errors import RequestError
+
+MAX_BODY_BYTES = 16 << 20
+_TOO_LARGE = f"the request's body is over the limit of {MAX_BODY_BYTES >> 20} MiB"
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        try:
+            scope["tenant"] = self._access.identify(scope["path"], headers)
+            if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+                raise RequestError(_TOO_LARGE, status=413)
+        except RequestError as error:
+            return await error_response(error)(scope, receive, send)
+
+        # Every body is JSON, whatever `curl -d` calls it. Forms from other sites were refused above.
+        scope["headers"] = [(b"content-type", b"application/json"), *scope["headers"]]
+        received = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > MAX_BODY_BYTES:
+                raise HTTPException(413, _TOO_LARGE)
+            return message
+
+        await self._app(scope, receive_within_limit, send)

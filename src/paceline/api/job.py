@@ -1,0 +1,99 @@
+"""One HTTP request's generation: all of its choices, from submission to their last text."""
+
+import asyncio
+from array import array
+from dataclasses import dataclass
+from typing import Any
+
+from paceline.api.served import ServedModel
+from paceline.chat.answer import Answer, Delta, TextOptions
+from paceline.cluster.record import Record
+from paceline.errors import RequestError
+from paceline.protocol import Output, Sampling
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: "array[int]"
+    sampling: Sampling
+    echo: str | None = None  # the text that each answer begins with
+
+
+class Job:
+    """Text is made as outputs arrive, so a stop string ends a choice however slow its reader is."""
+
+    def __init__(
+        self,
+        model: ServedModel,
+        prompts: list[Prompt],
+        choices: int,
+        text: TextOptions,
+        tenant: str,
+        salt: str | None,
+    ) -> None:
+        self._deployment, self._prompts, self._choices = model.deployment, prompts, choices
+        self.records = [
+            Record(prompt.tokens, prompt.sampling, choice, tenant, salt, self._on_output)
+            for prompt in prompts
+            for choice in range(choices)
+        ]
+        self._indexes = {record: index for index, record in enumerate(self.records)}
+        self._answers = [Answer(model.tokenizer, text) for _ in self.records]
+        self._unfinished = len(self.records)
+        self._changed: dict[int, None] = {}
+        self._error: RequestError | None = None
+        self.news = asyncio.Event()
+
+    @property
+    def ended(self) -> bool:
+        return not self._unfinished or self._error is not None
+
+    def start(self) -> None:
+        self._deployment.submit(self.records)
+
+    def abort(self, error: RequestError) -> None:
+        """End whatever is still running."""
+        for record in self.records:
+            self._deployment.cancel(record)
+        if not self.ended:
+            self._error = error
+        self.news.set()
+
+    def take(self) -> list[tuple[int, Delta]]:
+        """What is new in each choice, by its index."""
+        self.news.clear()
+        if self._error:
+            raise self._error
+        changed, self._changed = self._changed, {}
+        return [(index, self._answers[index].take()) for index in changed]
+
+    def usage(self) -> dict[str, Any]:
+        prompt = sum(len(prompt.tokens) for prompt in self._prompts)
+        completion = sum(answer.tokens for answer in self._answers)
+        # A prompt counts once, as the choice that came to it first found it.
+        starts = range(0, len(self.records), self._choices)
+        by_prompt = [self.records[start : start + self._choices] for start in starts]
+        cached = sum(min(record.cached_tokens for record in records) for records in by_prompt)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached, "pulled_tokens": 0},
+        }
+
+    def _on_output(self, record: Record, output: Output) -> None:
+        if output.error:
+            return self.abort(RequestError(output.error, status=500))
+        index = self._indexes[record]
+        answer, prompt = self._answers[index], self._prompts[index // self._choices]
+        if prompt.echo is not None and not answer.tokens:
+            scored = prompt.sampling.prompt_logprobs is not None
+            answer.echo(
+                prompt.echo, prompt.tokens.tolist(), output.prompt_logprobs if scored else None
+            )
+        answer.feed(output)
+        if answer.finish:
+            self._deployment.cancel(record, answer.finish)
+            self._unfinished -= 1
+        self._changed[index] = None
+        self.news.set()

@@ -1,0 +1,104 @@
+"""Sends a job's answer, whole or as server-sent events, and ends the job if its client leaves."""
+
+import asyncio
+from collections.abc import Iterable
+from typing import Protocol
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from paceline.api.errors import error_body
+from paceline.api.job import Job
+from paceline.chat.answer import Delta
+from paceline.errors import RequestError
+
+KEEP_ALIVE_SECONDS = 5.0
+_HUNG_UP = 499
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Format(Protocol):
+    """How a protocol spells an answer."""
+
+    def whole(self, choices: list[tuple[int, Delta]]) -> object: ...
+
+    def opening(self) -> Iterable[object]: ...
+
+    def chunks(self, index: int, delta: Delta) -> Iterable[object]: ...
+
+    def closing(self) -> Iterable[object]: ...
+
+
+class Reply(Response):
+    def __init__(self, job: Job, form: Format, stream: bool) -> None:
+        super().__init__()
+        self._job, self._form, self._stream = job, form, stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def abort(_: object) -> None:
+            self._job.abort(RequestError("the client hung up", status=_HUNG_UP))
+
+        self._job.start()
+        # The body has been read, so the only message left to come is the disconnection.
+        hang_up = asyncio.ensure_future(receive())
+        hang_up.add_done_callback(abort)
+        try:
+            await (
+                self._send_events(send) if self._stream else self._send_whole(scope, receive, send)
+            )
+        finally:
+            hang_up.cancel()
+
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        job = self._job
+        while not job.ended:
+            await job.news.wait()
+            job.news.clear()
+        choices = sorted(job.take(), key=lambda choice: choice[0])
+        if any(delta.scored for _, delta in choices):  # spelling many logprobs takes a while
+            whole = await asyncio.to_thread(self._form.whole, choices)
+        else:
+            whole = self._form.whole(choices)
+        await Response(_encode(whole), 200, self._headers(), "application/json")(
+            scope, receive, send
+        )
+
+    async def _send_events(self, send: Send) -> None:
+        job, form, loop = self._job, self._form, asyncio.get_running_loop()
+        headers = self._headers() | {
+            "content-type": "text/event-stream; charset=utf-8",
+            "cache-control": "no-cache",
+            "x-accel-buffering": "no",
+        }
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": raw})
+        opening, ended, sent = _events(form.opening()), False, loop.time()
+        while not ended:
+            timer = loop.call_at(sent + KEEP_ALIVE_SECONDS, job.news.set)
+            await job.news.wait()
+            timer.cancel()
+            ended = job.ended
+            try:
+                body = b"".join(_events(form.chunks(*choice)) for choice in job.take())
+                body += _events(form.closing()) if ended else b""
+            except RequestError as error:
+                body = b"data: %b\n\n" % error_body(error)
+            if body or ended:
+                # The opening waits for the first token, since clients time that by the first event.
+                body, opening = opening + body + (b"data: [DONE]\n\n" if ended else b""), b""
+            elif loop.time() - sent > KEEP_ALIVE_SECONDS / 2:
+                body = b": keep-alive\n\n"
+            else:
+                continue
+            await send({"type": "http.response.body", "body": body, "more_body": not ended})
+            sent = loop.time()
+
+    def _headers(self) -> dict[str, str]:
+        replica = self._job.records[0].replica
+        return {"x-paceline-replica": replica} if replica else {}
+
+
+def _events(chunks: Iterable[object]) -> bytes:
+    return b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])

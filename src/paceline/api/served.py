@@ -1,0 +1,136 @@
+"""A model that can answer: its text side, its limits and its defaults."""
+
+import secrets
+import time
+from array import array
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from paceline.api.schemas import ChatMessage, Generation, TemplateOptions
+from paceline.chat.template import ChatTemplate
+from paceline.chat.tokenizer import Tokenizer
+from paceline.cluster.deployment import Deployment
+from paceline.errors import RequestError, StartupError
+from paceline.models.folder import read_generation_config
+from paceline.protocol import Ready, Sampling
+
+_DEFAULTED = {"temperature", "top_p", "top_k", "min_p"} | {
+    f"{kind}_penalty" for kind in ("presence", "frequency", "repetition")
+}
+MAX_TEXT_LENGTH = 4 << 20  # characters in one text to tokenize
+
+
+class TextSide:
+    """What the gateway reads from a model's folder."""
+
+    def __init__(self, folder: Path, chat_template: str | None) -> None:
+        self.tokenizer = Tokenizer(folder)
+        self.template = ChatTemplate(self.tokenizer, folder, chat_template)
+        settings = read_generation_config(folder)
+        ends = settings["eos_token_id"]
+        ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.library.eos_token_id]
+        try:
+            defaults = Generation.model_validate(
+                {name: settings.get(name) for name in _DEFAULTED}
+                | {"stop_token_ids": [token for token in ends if token is not None]}
+            )
+        except ValidationError as error:
+            problem = error.errors()[0]
+            where = f"{problem['loc'][0]} in {folder / 'generation_config.json'}"
+            raise StartupError(
+                f"{where.replace('stop_token_ids', 'eos_token_id')}: {problem['msg']}"
+            ) from error
+        self.defaults = _sampling_fields(defaults)
+        self.end_tokens = defaults.stop_token_ids
+
+
+class ServedModel:
+    def __init__(self, text: TextSide, deployment: Deployment, facts: Ready) -> None:
+        self.name, self.deployment, self.created = deployment.name, deployment, int(time.time())
+        self.tokenizer, self._text = text.tokenizer, text
+        self.context, self.vocabulary = facts.max_model_len, facts.vocabulary
+        self._end_tokens = [token for token in text.end_tokens if 0 <= token < self.vocabulary]
+
+    def render(self, messages: list[ChatMessage], options: TemplateOptions) -> str:
+        continuing, opening = options.continue_final_message, options.add_generation_prompt
+        return self._text.template.render(
+            [message.for_template() for message in messages],
+            options.chat_template_kwargs,
+            not continuing if opening is None else opening,
+            continuing,
+        )
+
+    def encode(self, text: str, add_special_tokens: bool, param: str) -> "array[int]":
+        if len(text) > MAX_TEXT_LENGTH:
+            message = f"the text has {len(text)} characters; the limit is {MAX_TEXT_LENGTH}"
+            raise RequestError(message, param=param)
+        try:
+            text.encode()
+        except UnicodeError as error:
+            raise RequestError(
+                f"the text is not valid Unicode: {error.args[-1]}", param=param
+            ) from error
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def prompt_tokens(
+        self, prompt: str | Sequence[int], add_special_tokens: bool, param: str
+    ) -> "array[int]":
+        """This can take seconds, so it belongs on a thread."""
+        if isinstance(prompt, str):
+            if (fewest := len(prompt) // self.tokenizer.longest_token) > self.context:
+                raise self._too_long(f"the prompt has at least {fewest} tokens", param)
+            prompt = self.encode(prompt, add_special_tokens, param)
+        if not prompt:
+            raise RequestError("the prompt is empty", param=param)
+        if len(prompt) > self.context:
+            raise self._too_long(f"the prompt has {len(prompt)} tokens", param)
+        self.tokenizer.check_tokens(prompt, self.vocabulary, param)
+        return array("i", prompt)
+
+    def sampling(self, body: Generation, prompt_length: int, **logprobs: int | None) -> Sampling:
+        caps = [cap for cap in (body.max_tokens, body.max_completion_tokens) if cap is not None]
+        max_tokens = min(caps, default=max(1, self.context - prompt_length))
+        if prompt_length + max_tokens > self.context:
+            asked = f"the prompt has {prompt_length} tokens and the answer may take {max_tokens}"
+            raise self._too_long(asked, "max_tokens" if caps else None)
+        if body.min_tokens > max_tokens:
+            message = f"min_tokens is {body.min_tokens}, but the answer may take only {max_tokens}"
+            raise RequestError(message, param="min_tokens")
+        self.tokenizer.check_tokens(list(body.logit_bias), self.vocabulary, "logit_bias")
+        self.tokenizer.check_tokens(body.stop_token_ids, self.vocabulary, "stop_token_ids")
+        stop_tokens = frozenset(body.stop_token_ids + ([] if body.ignore_eos else self._end_tokens))
+        return Sampling(
+            max_tokens=max_tokens,
+            seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
+            logit_bias=body.logit_bias,
+            min_tokens=body.min_tokens,
+            stop_tokens=stop_tokens,
+            **self._text.defaults | _sampling_fields(body) | logprobs,
+        )
+
+    def _too_long(self, size: str, param: str | None) -> RequestError:
+        message = f"this model's maximum context length is {self.context} tokens, but {size}"
+        return RequestError(message, code="context_length_exceeded", param=param)
+
+
+class Catalog:
+    """The server's deployment, and its model from the moment that it can answer."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        self.deployment = deployment
+        self.model: ServedModel | None = None
+
+    def find(self, name: str | None) -> ServedModel:
+        if name and name != self.deployment.name:
+            message = f"the model {name!r} is not served here; {self.deployment.name!r} is"
+            raise RequestError(message, status=404, code="model_not_found", param="model")
+        if not self.model:
+            raise RequestError("the model is still loading", status=503, code="model_loading")
+        return self.model
+
+
+def _sampling_fields(body: Generation) -> dict[str, Any]:
+    return body.model_dump(include=_DEFAULTED, exclude_none=True)

@@ -1,0 +1,54 @@
+"""The routes that describe the server."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from paceline.api.served import ServedModel
+
+router = APIRouter()
+
+
+@router.get("/live")
+async def live() -> dict[str, str]:
+    """200 while the gateway runs."""
+    return {"status": "ok"}
+
+
+@router.get("/health")
+async def health(request: Request) -> dict[str, str]:
+    """200 once the model can answer."""
+    request.app.state.catalog.find(None)
+    return {"status": "ok"}
+
+
+@router.get("/v1/models")
+async def models(request: Request) -> dict[str, Any]:
+    return {"object": "list", "data": [_describe(request.app.state.catalog.find(None))]}
+
+
+@router.get("/v1/models/{name:path}")
+async def model(name: str, request: Request) -> dict[str, Any]:
+    return _describe(request.app.state.catalog.find(name))
+
+
+@router.get("/v1/cluster")
+async def cluster(request: Request) -> dict[str, Any]:
+    return {"replicas": request.app.state.catalog.deployment.describe_replicas()}
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    registry = request.app.state.catalog.deployment.metrics.registry
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+
+def _describe(served: ServedModel) -> dict[str, Any]:
+    return {
+        "id": served.name,
+        "object": "model",
+        "created": served.created,
+        "owned_by": "paceline",
+        "max_model_len": served.context,
+    }

@@ -1,0 +1,1 @@
+"""Text: templates, tokens and stop strings. No sockets and no weights."""

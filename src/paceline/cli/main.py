@@ -1,0 +1,100 @@
+"""The commands and their options."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from paceline.cli.values import parse_keys, parse_origins, parse_size
+from paceline.host import state_folder, usable_cores
+from paceline.protocol import EngineOptions
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _option(panel: str, meaning: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=meaning, rich_help_panel=panel, **settings)
+
+
+@app.callback()
+def main() -> None:
+    """A fast OpenAI-compatible server for open models."""
+
+
+@app.command()
+def serve(
+    model: Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")],
+    host: Annotated[str, _option("Server", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _option("Server", "0 picks a free one.", min=0, max=65535)] = 8000,
+    api_key: Annotated[
+        list[str] | None,
+        _option("Server", "A key that clients must send. Repeatable.", envvar="PACELINE_API_KEY"),
+    ] = None,
+    admin_key: Annotated[
+        str | None, _option("Server", "The operator's key.", envvar="PACELINE_ADMIN_KEY")
+    ] = None,
+    allowed_origins: Annotated[
+        list[str] | None, _option("Server", "A site whose pages may call the server. Repeatable.")
+    ] = None,
+    ssl_certfile: Annotated[Path | None, _option("Server", "Serve HTTPS.")] = None,
+    ssl_keyfile: Annotated[Path | None, _option("Server", "The certificate's key.")] = None,
+    state_dir: Annotated[Path | None, _option("Server", "Where a made-up key is kept.")] = None,
+    max_num_queued_reqs: Annotated[
+        int, _option("Server", "The most choices waiting or running; more get a 429.", min=1)
+    ] = 2048,
+    served_model_name: Annotated[str | None, _option("Model", "Its name in the API.")] = None,
+    revision: Annotated[str | None, _option("Model", "A branch, tag or commit.")] = None,
+    device: Annotated[Literal["auto", "cpu"], _option("Model", "Where to compute.")] = "auto",
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
+        _option("Model", "Of weights and cache. auto keeps the checkpoint's."),
+    ] = "auto",
+    max_model_len: Annotated[
+        int | None, _option("Model", "The context, in tokens. By default the model's.", min=1)
+    ] = None,
+    max_num_seqs: Annotated[
+        int, _option("Model", "The most choices in a replica's batch.", min=1, max=4096)
+    ] = 256,
+    chat_template: Annotated[str | None, _option("Model", "A Jinja file, or its text.")] = None,
+    threads: Annotated[
+        int | None, _option("Layout", "Compute threads. By default one a core.", min=1, max=1024)
+    ] = None,
+    kv_cache_size: Annotated[
+        int | None,
+        _option(
+            "Cache",
+            "Such as 2GiB. By default half of the memory that the weights leave.",
+            parser=parse_size,
+            metavar="SIZE",
+        ),
+    ] = None,
+) -> None:
+    """Serve a model over the OpenAI API."""
+    from paceline.cli.serve import ServerOptions, run_server  # slow, and no use to --help
+
+    if ssl_keyfile and not ssl_certfile:
+        raise typer.BadParameter("--ssl-keyfile needs --ssl-certfile")
+    aliases: dict[str, Any] = {"half": "float16", "float": "float32"}
+    engine = EngineOptions(
+        dtype=aliases.get(dtype, dtype),
+        max_model_len=max_model_len,
+        max_num_seqs=max_num_seqs,
+        kv_cache_bytes=kv_cache_size,
+        threads=threads or usable_cores(),
+    )
+    options = ServerOptions(
+        model=model,
+        name=served_model_name or model,
+        revision=revision,
+        chat_template=chat_template,
+        engine=engine,
+        host=host,
+        port=port,
+        keys=parse_keys([*(api_key or []), *([] if admin_key is None else [admin_key])]),
+        allowed_origins=parse_origins(allowed_origins or []),
+        certificate=ssl_certfile,
+        private_key=ssl_keyfile,
+        state_folder=state_dir or state_folder(port),
+        max_queued=max_num_queued_reqs,
+    )
+    run_server(options)

@@ -1,0 +1,139 @@
+"""A server's life: listen, load, serve, stop."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import socket
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import uvloop
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress
+
+from paceline.api.access import Access, is_loopback, stored_key
+from paceline.api.app import create_app
+from paceline.api.served import Catalog, ServedModel, TextSide
+from paceline.api.server import HttpServer, listen
+from paceline.cluster.deployment import Deployment
+from paceline.cluster.quota import Quota
+from paceline.errors import StartupError
+from paceline.host import format_size
+from paceline.models.hub import locate
+from paceline.protocol import EngineOptions
+
+log = logging.getLogger("paceline")
+_FAREWELL_SECONDS = 1  # for open streams to be told that the server is stopping
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    model: str
+    name: str
+    revision: str | None
+    chat_template: str | None
+    engine: EngineOptions
+    host: str
+    port: int
+    keys: list[str]
+    allowed_origins: list[str]
+    certificate: Path | None
+    private_key: Path | None
+    state_folder: Path
+    max_queued: int
+
+
+def run_server(options: ServerOptions) -> None:
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # each client takes one
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    status = 0
+    try:
+        uvloop.new_event_loop().run_until_complete(_serve(options))
+    except StartupError as error:
+        log.error("paceline: error: %s", error)
+        status = 1
+    sys.stdout.flush()
+    os._exit(status)  # a normal exit would wait for a download that is under way
+
+
+async def _serve(options: ServerOptions) -> None:
+    listener = listen(options.host, options.port)
+    access = Access(_keys(options, listener), options.allowed_origins)
+    deployment = Deployment(options.name, options.engine, Quota(options.max_queued, access.tenants))
+    try:
+        catalog = Catalog(deployment)
+        server = HttpServer(create_app(catalog, access), options.certificate, options.private_key)
+        await _run_until_stopped(server, listener, catalog, options)
+    finally:
+        deployment.close()
+
+
+async def _run_until_stopped(
+    server: HttpServer, listener: socket.socket, catalog: Catalog, options: ServerOptions
+) -> None:
+    loop, stop_now = asyncio.get_running_loop(), asyncio.Event()
+
+    def drain() -> None:
+        if server.should_exit:
+            stop_now.set()
+        log.info("Finishing the requests under way. Another signal stops at once.")
+        server.should_exit = True
+
+    loop.add_signal_handler(signal.SIGINT, stop_now.set)
+    loop.add_signal_handler(signal.SIGTERM, drain)
+    http = asyncio.create_task(server.serve([listener]))
+    model = asyncio.create_task(_run_model(catalog, options, listener.getsockname()[1]))
+    tasks = [http, model, asyncio.create_task(stop_now.wait())]
+    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    server.should_exit = True
+    model.cancel()
+    catalog.deployment.close()
+    await asyncio.wait([http, model], timeout=_FAREWELL_SECONDS)
+    for task in done:
+        task.result()
+
+
+async def _run_model(catalog: Catalog, options: ServerOptions, port: int) -> None:
+    deployment, may_shrink = catalog.deployment, options.engine.dtype != "auto"
+    folder = await asyncio.to_thread(locate, options.model, options.revision, may_shrink)
+    console = Console(stderr=True)
+    columns = "Loading weights", BarColumn(), DownloadColumn(binary_units=True)
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task, tenths = bar.add_task("", total=None), 0
+
+        def show(done: int, total: int) -> None:
+            nonlocal tenths
+            bar.update(task, completed=done, total=total)
+            if not console.is_terminal and 10 * done // total > tenths:
+                tenths = 10 * done // total
+                log.info("Loading weights: %s of %s", format_size(done), format_size(total))
+
+        text, facts = await asyncio.gather(
+            asyncio.to_thread(TextSide, folder, options.chat_template),
+            deployment.start(folder, show),
+        )
+    catalog.model = ServedModel(text, deployment, facts)
+    gc.freeze()
+    host = f"[{options.host}]" if ":" in options.host else options.host
+    url = f"{'https' if options.certificate else 'http'}://{host}:{port}/v1"
+    cache = format_size(facts.kv_cache_bytes)
+    details = f"{facts.dtype}, a context of {facts.max_model_len} tokens, {cache} of KV cache"
+    log.info("Serving %s at %s (%s)", options.name, url, details)
+    await deployment.run()
+
+
+def _keys(options: ServerOptions, listener: socket.socket) -> list[str]:
+    if options.keys or is_loopback(listener.getsockname()[0]):
+        return options.keys
+    path = options.state_folder / "api-key"
+    key = stored_key(path)
+    log.info("Other machines can reach this server, so it needs the API key in %s", path)
+    return [key]

@@ -1,0 +1,35 @@
+"""Parsers for the values of options."""
+
+import json
+
+import typer
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+
+def parse_size(text: str) -> int:
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(text))
+    except ValidationError:
+        size = 0
+    if size <= 0:
+        raise typer.BadParameter(f"{text!r} is not a size such as 512MiB or 2GiB")
+    return size
+
+
+def parse_origins(values: list[str]) -> list[str]:
+    """Each value is an origin, several with commas between, or a JSON list as vLLM takes."""
+    origins = []
+    for value in values:
+        try:
+            listed = json.loads(value) if value.startswith("[") else value.split(",")
+        except ValueError as error:
+            raise typer.BadParameter(f"--allowed-origins is not a JSON list: {error}") from error
+        origins += [str(origin).strip().rstrip("/") for origin in listed]
+    return origins
+
+
+def parse_keys(values: list[str]) -> list[str]:
+    keys = [value.strip() for value in values]
+    if not all(keys):
+        raise typer.BadParameter("an API key is empty")
+    return keys

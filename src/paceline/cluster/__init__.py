@@ -1,0 +1,1 @@
+"""The gateway's side of its replicas: processes, requests and their records."""

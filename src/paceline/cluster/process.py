@@ -1,0 +1,46 @@
+"""A replica's process on this host, and the socket to it."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+
+from paceline.protocol import FRAME_HEADER, FromReplica, Message, decode_from_replica, frame
+
+
+class ReplicaProcess:
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                # -P: a file in the user's folder must not shadow a module.
+                [sys.executable, "-P", "-m", "paceline.replica", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                process_group=0,  # Ctrl-C is for the gateway, which then ends its replicas
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"},
+            )
+        self.pid = self._process.pid
+
+    async def connect(self) -> None:
+        self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
+
+    def send(self, message: Message) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(frame(message))
+
+    async def messages(self) -> AsyncIterator[FromReplica]:
+        """Ends when the process does."""
+        try:
+            while True:
+                (size,) = FRAME_HEADER.unpack(await self._reader.readexactly(FRAME_HEADER.size))
+                yield decode_from_replica(await self._reader.readexactly(size))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            self._writer.close()
+
+    def kill(self) -> int:
+        """End the process, and return its exit status."""
+        self._process.kill()
+        return self._process.wait()

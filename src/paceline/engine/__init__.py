@@ -1,0 +1,1 @@
+"""Scheduling, running and sampling batches of token ids."""

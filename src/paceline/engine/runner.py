@@ -1,0 +1,46 @@
+"""Turns a plan into a flat batch, and runs the model on it."""
+
+from array import array
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+from paceline.engine.scheduler import Plan
+from paceline.engine.sequence import Sequence
+from paceline.kernels.ops import Batch, Forward, Int32s, KVCache
+
+
+class Runner:
+    def __init__(self, forward: Forward, cache: KVCache) -> None:
+        self._forward, self.cache = forward, cache
+
+    def run(self, plan: Plan, touched_blocks: int) -> tuple[torch.Tensor, dict[Sequence, range]]:
+        """Return logits, and each sequence's rows of them, which end at its last planned token."""
+        self.cache.memory.commit(touched_blocks * self.cache.block_stride)
+        tokens, positions, output_rows = array("i"), array("i"), array("i")
+        span_starts, table_starts, owned = [0], [0], {}
+        for sequence, count in plan.items():
+            start, stop = sequence.computed, sequence.computed + count
+            tokens += sequence.tokens[start:stop]
+            positions.extend(range(start, stop))
+            if (wanted := stop - max(start, sequence.first_output_position)) > 0:
+                owned[sequence] = range(len(output_rows), len(output_rows) + wanted)
+                output_rows.extend(range(len(tokens) - wanted, len(tokens)))
+            span_starts.append(len(tokens))
+            table_starts.append(table_starts[-1] + len(sequence.tables[0]))
+        groups = zip(*(sequence.tables for sequence in plan), strict=True)
+        tables = np.frombuffer(b"".join(table for group in groups for table in group), np.int32)
+        batch = Batch(
+            tokens=_int32s(tokens),
+            positions=_int32s(positions),
+            span_starts=_int32s(span_starts),
+            block_tables=tables.reshape(-1, table_starts[-1]),
+            table_starts=_int32s(table_starts[:-1]),
+            output_rows=_int32s(output_rows),
+        )
+        return self._forward(batch), owned
+
+
+def _int32s(numbers: Iterable[int]) -> Int32s:
+    return np.asarray(numbers, np.int32)

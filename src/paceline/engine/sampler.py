@@ -1,0 +1,77 @@
+"""From logits to tokens. A token depends on its sequence alone, never on when it was drawn."""
+
+import struct
+from hashlib import blake2b
+
+import numpy as np
+import torch
+
+from paceline.engine.sequence import Sequence
+from paceline.kernels.ops import Draws, Ops
+from paceline.protocol import Logprobs
+
+_GREEDY_BELOW = 1e-5
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_DRAW = struct.Struct("<QII")
+
+
+def draw_tokens(
+    ops: Ops, logits: torch.Tensor, rows: dict[Sequence, int]
+) -> list[tuple[int, list[Logprobs]]]:
+    """Each sequence's next token (-1 if its logits are not numbers), with logprobs if asked."""
+    distributions = {
+        sequence: logits[row].log_softmax(0)
+        for sequence, row in rows.items()
+        if sequence.sampling.logprobs is not None
+    }
+    for sequence, row in rows.items():
+        _adjust(logits, row, sequence)
+    settings = np.array([_settings(sequence) for sequence in rows], np.float32)
+    tokens = ops.sample(logits, Draws(np.array(list(rows.values()), np.int32), settings))
+    return [
+        (token, [_report(distributions[sequence], token, sequence.sampling.logprobs or 0)])
+        if sequence in distributions
+        else (token, [])
+        for sequence, token in zip(rows, tokens, strict=True)
+    ]
+
+
+def score_prompt(sequence: Sequence, logits: torch.Tensor) -> None:
+    """Add the logprobs of the next prompt tokens, one for each row."""
+    for row in logits:
+        token = sequence.tokens[len(sequence.prompt_logprobs) + 1]
+        alternatives = sequence.sampling.prompt_logprobs or 0
+        sequence.prompt_logprobs.append(_report(row.log_softmax(0), token, alternatives))
+
+
+def _report(logprobs: torch.Tensor, token: int, alternatives: int) -> Logprobs:
+    top = []
+    if alternatives:
+        values, tokens = logprobs.topk(min(alternatives, len(logprobs)))
+        top = list(zip(tokens.tolist(), values.clamp(min=_LOWEST_LOGPROB).tolist(), strict=True))
+    return Logprobs(max(float(logprobs[token]), _LOWEST_LOGPROB), top)
+
+
+def _settings(sequence: Sequence) -> tuple[float, ...]:
+    sampling = sequence.sampling
+    noise = blake2b(_DRAW.pack(sampling.seed, sequence.choice, len(sequence.tokens)), digest_size=3)
+    temperature = sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0
+    number = int.from_bytes(noise.digest()) / 2**24
+    return temperature, sampling.min_p, sampling.top_k, sampling.top_p, number
+
+
+def _adjust(logits: torch.Tensor, row: int, sequence: Sequence) -> None:
+    """Apply the bias, the penalties and `min_tokens` in place."""
+    sampling = sequence.sampling
+    if bias := sampling.logit_bias:
+        logits[row, list(bias)] += torch.tensor(list(bias.values()))
+    if (penalty := sampling.repetition_penalty) != 1:
+        seen = torch.from_numpy(np.array(sequence.tokens))
+        values = logits[row, seen]
+        logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
+    if sequence.generated and (sampling.presence_penalty or sampling.frequency_penalty):
+        output = torch.from_numpy(np.array(sequence.tokens[sequence.prompt_length :]))
+        said, counts = output.unique(return_counts=True)
+        logits[row, said] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    if sequence.generated < sampling.min_tokens:
+        logits[row, list(sampling.stop_tokens)] = -torch.inf

@@ -1,0 +1,173 @@
+"""Decides which tokens each step computes, and which blocks they go to. It holds no tensors."""
+
+from array import array
+from collections import Counter
+from typing import TypeAlias
+
+from paceline.engine.sequence import Sequence
+from paceline.kv.groups import Window, first_needed, peak_blocks, resume_point
+from paceline.kv.keys import BLOCK_TOKENS, blocks_for
+from paceline.kv.pool import BlockPool, Name
+
+Plan: TypeAlias = dict[Sequence, int]  # how many tokens of each
+
+MAX_CHUNK = 576  # the most prompt tokens in a step
+_MAX_OVERTAKES = 32  # after so many, a sequence that waits for blocks holds up the queue
+_MAX_MISFITS = 16  # looked at in a step
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, windows: list[Window], max_running: int) -> None:
+        self.pool, self._windows, self._max_running = pool, windows, max_running
+        self.running: dict[int, Sequence] = {}  # oldest first
+        self.waiting: dict[int, Sequence] = {}
+        self.preemptions = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting[sequence.id] = sequence
+
+    def remove(self, sequence_id: int) -> None:
+        """Finish or cancel a sequence, if it is still here."""
+        self.waiting.pop(sequence_id, None)
+        if sequence := self.running.pop(sequence_id, None):
+            self._release(sequence)
+
+    def schedule(self, budget: int) -> Plan:
+        """Plan a step of about `budget` tokens. Every stream gets its next token."""
+        self._admit()
+        plan = self._share(budget)
+        for sequence in list(self.running.values()):
+            if sequence in plan:
+                self._make_room(sequence, plan)
+        return plan
+
+    def advance(self, sequence: Sequence, count: int) -> None:
+        """Record that `count` more tokens are computed."""
+        before, after = sequence.computed, sequence.computed + count
+        sequence.computed = after
+        for group, (window, table) in enumerate(zip(self._windows, sequence.tables, strict=True)):
+            for index in range(before // BLOCK_TOKENS, after // BLOCK_TOKENS):
+                table[index] = self.pool.publish(table[index], (group, sequence.keys[index]))
+            if window:
+                self.pool.release(table[first_needed(window, before) : first_needed(window, after)])
+
+    def _admit(self) -> None:
+        if not self.waiting or len(self.running) >= self._max_running:
+            return
+        promised = sum(self._still_needs(sequence) for sequence in self.running.values())
+        coming = {key for sequence in self.running.values() for key in _unfinished_keys(sequence)}
+        misfits: list[Sequence] = []
+        for sequence in self._fair_order():
+            if len(self.running) >= self._max_running or len(misfits) >= _MAX_MISFITS:
+                return
+            if sequence.awaited_key in coming:
+                continue
+            hit, names = self._look_up(sequence)
+            if hit < _reusable_blocks(sequence) and sequence.keys[hit] in coming:
+                sequence.awaited_key = sequence.keys[hit]
+                continue
+            shared = sum(self.pool.is_held(name) for name in names)
+            if promised + self._peak(sequence) - shared > self.pool.available:
+                if sequence.overtaken >= _MAX_OVERTAKES:
+                    return
+                misfits.append(sequence)
+                continue
+            self._start(sequence, hit)
+            promised += self._still_needs(sequence)
+            coming.update(_unfinished_keys(sequence))
+            for misfit in misfits:
+                misfit.overtaken += 1
+
+    def _fair_order(self) -> list[Sequence]:
+        """Tenants take turns, those with the fewest running sequences first."""
+        served = Counter(sequence.tenant for sequence in self.running.values())
+        turns = {}
+        for sequence in self.waiting.values():
+            turns[sequence] = served[sequence.tenant]
+            served[sequence.tenant] += 1
+        return sorted(turns, key=turns.__getitem__)
+
+    def _look_up(self, sequence: Sequence) -> tuple[int, list[Name]]:
+        """How many blocks it can skip, and the cached blocks that it would then hold."""
+        keys = sequence.keys
+        hit = resume_point(
+            self._windows,
+            _reusable_blocks(sequence),
+            lambda group, index: (group, keys[index]) in self.pool,
+        )
+        return hit, [
+            (group, key)
+            for group, window in enumerate(self._windows)
+            for key in keys[first_needed(window, hit * BLOCK_TOKENS) : hit]
+        ]
+
+    def _start(self, sequence: Sequence, hit: int) -> None:
+        self.running[sequence.id] = self.waiting.pop(sequence.id)
+        sequence.computed, sequence.overtaken = hit * BLOCK_TOKENS, 0
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        for group, window in enumerate(self._windows):
+            first = first_needed(window, sequence.computed)
+            held = [self.pool.hold((group, key)) for key in sequence.keys[first:hit]]
+            sequence.tables.append(array("i", [0] * first + held))
+
+    def _share(self, budget: int) -> Plan:
+        plan = {sequence: 1 for sequence in self.running.values() if sequence.uncomputed == 1}
+        prompts = [sequence for sequence in self.running.values() if sequence not in plan]
+        if not prompts:
+            return plan
+        left = min(MAX_CHUNK, max(budget - len(plan), budget // 2, 1))
+        # Short prompts go first, but can't starve the oldest.
+        oldest = prompts[0]
+        plan[oldest] = min(oldest.uncomputed, max(1, left // 4))
+        left -= plan[oldest]
+        for sequence in sorted(prompts, key=lambda sequence: sequence.uncomputed):
+            if not left:
+                break
+            planned = plan.get(sequence, 0)
+            plan[sequence] = min(sequence.uncomputed, planned + left)
+            left -= plan[sequence] - planned
+        return plan
+
+    def _make_room(self, sequence: Sequence, plan: Plan) -> None:
+        """Give it blocks for its planned tokens, preempting the youngest: itself, in the end."""
+        missing = blocks_for(sequence.computed + plan[sequence]) - len(sequence.tables[0])
+        while missing * len(self._windows) > self.pool.available:
+            _, youngest = self.running.popitem()
+            self._release(youngest)
+            self.waiting = {youngest.id: youngest} | self.waiting
+            self.preemptions += 1
+            plan.pop(youngest, None)
+            if youngest is sequence:
+                return
+        for table in sequence.tables:
+            table.extend(self.pool.allocate() for _ in range(missing))
+
+    def _release(self, sequence: Sequence) -> None:
+        # Last blocks first: a prefix is of no use without its beginning.
+        firsts = [first_needed(window, sequence.computed) for window in self._windows]
+        self.pool.release(
+            table[index]
+            for index in reversed(range(min(firsts), len(sequence.tables[0])))
+            for table, first in zip(sequence.tables, firsts, strict=True)
+            if index >= first
+        )
+        sequence.tables, sequence.computed = [], 0
+
+    def _peak(self, sequence: Sequence) -> int:
+        return peak_blocks(self._windows, len(sequence.tokens), MAX_CHUNK)
+
+    def _still_needs(self, sequence: Sequence) -> int:
+        """Blocks that a running sequence will take to compute the tokens that it knows."""
+        length = len(sequence.tables[0])
+        held = sum(length - first_needed(window, sequence.computed) for window in self._windows)
+        unallocated = (blocks_for(len(sequence.tokens)) - length) * len(self._windows)
+        return min(unallocated, self._peak(sequence) - held)
+
+
+def _reusable_blocks(sequence: Sequence) -> int:
+    return sequence.first_output_position // BLOCK_TOKENS
+
+
+def _unfinished_keys(sequence: Sequence) -> list[bytes]:
+    return sequence.keys[sequence.computed // BLOCK_TOKENS :]

@@ -1,0 +1,48 @@
+"""One choice of one request, as the engine sees it."""
+
+from array import array
+
+from paceline.kv.keys import extend_keys
+from paceline.protocol import Finish, Logprobs, Submit
+
+
+class Sequence:
+    """It has known tokens and computed tokens, and each step narrows the gap."""
+
+    def __init__(self, request: Submit) -> None:
+        self.id, self.tenant, self.choice = request.id, request.tenant, request.choice
+        self.sampling, self.prompt_length = request.sampling, request.prompt_length
+        self.tokens = array("i", request.tokens)
+        self.computed = 0
+        self.cached_tokens: int | None = None  # found when it was first admitted
+        self.prompt_logprobs: list[Logprobs] = []
+        # By layer group. Entries that fell out of a window are stale.
+        self.tables: list[array[int]] = []
+        self.root = request.root
+        self.keys: list[bytes] = []
+        extend_keys(self.keys, self.root, self.tokens)
+        self.awaited_key: bytes | None = None  # of a block that another sequence is computing
+        self.overtaken = 0
+
+    @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def first_output_position(self) -> int:
+        """The first position whose logits are still wanted. No cache hit may pass it."""
+        scored = len(self.prompt_logprobs)
+        if self.sampling.prompt_logprobs is not None and scored < self.prompt_length - 1:
+            return scored
+        return len(self.tokens) - 1
+
+    def append(self, token: int) -> Finish | None:
+        self.tokens.append(token)
+        extend_keys(self.keys, self.root, self.tokens)
+        if token in self.sampling.stop_tokens:
+            return "stop"
+        return "length" if self.generated >= self.sampling.max_tokens else None

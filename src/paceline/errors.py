@@ -1,0 +1,20 @@
+"""Errors whose message is meant for the user, and is shown without a traceback."""
+
+
+class StartupError(Exception):
+    """A model can't be served as asked."""
+
+
+class RequestError(Exception):
+    """One request can't be answered."""
+
+    def __init__(
+        self, message: str, *, status: int = 400, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+
+def one_line(error: BaseException) -> str:
+    """A library's message, made fit to quote inside one of ours."""
+    return " ".join(str(error).split()) or type(error).__name__

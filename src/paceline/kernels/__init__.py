@@ -1,0 +1,1 @@
+"""The operations that models call, and the back ends that provide them."""

@@ -1,0 +1,1 @@
+"""The CPU back end: Numba kernels, recorded once and replayed each step."""

@@ -1,0 +1,82 @@
+"""The fixed memory that a recorded program reads its batch from and keeps its activations in."""
+
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.kernels.cpu.attention import PIECE
+from paceline.kernels.cpu.pointer import Floats
+from paceline.kernels.cpu.target import CACHE_LINE, PANEL
+from paceline.kernels.cpu.threads import address
+from paceline.kernels.ops import Batch
+from paceline.memory import private_bytes, round_up
+
+_MAX_TABLE_ENTRIES = 1 << 24  # a layer group; only what is written takes memory
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Activations. Their memory goes to a later operation once the model drops this handle."""
+
+    memory: NDArray[np.uint8]
+    width: int
+    stride: int  # in elements
+    rows: int  # the address of the step's number of rows
+
+    @property
+    def address(self) -> int:
+        return address(self.memory)
+
+
+class BufferPool:
+    def __init__(self, max_rows: int) -> None:
+        self._max_rows = max_rows
+        self._free: dict[tuple[type[Floats], int], list[NDArray[np.uint8]]] = defaultdict(list)
+
+    def take(self, element: type[Floats], width: int, rows: int) -> Buffer:
+        # The extra line keeps rows out of each other's cache sets, and makes overreads safe.
+        stride = round_up(width, PANEL) + CACHE_LINE // element.size
+        free = self._free[element, width]
+        memory = free.pop() if free else private_bytes(self._max_rows * stride * element.size)
+        buffer = Buffer(memory, width, stride, rows)
+        weakref.finalize(buffer, free.append, memory)
+        return buffer
+
+
+class BatchInputs:
+    """A batch, at addresses that don't change."""
+
+    def __init__(self, max_rows: int) -> None:
+        self.tokens, self.positions, self.row_tables, self.output_rows = np.zeros(
+            (4, max_rows), np.int32
+        )
+        self.pieces = np.zeros((max_rows, PIECE), np.int32)
+        self.tables: dict[int, NDArray[np.int32]] = defaultdict(
+            lambda: private_bytes(4 * _MAX_TABLE_ENTRIES).view(np.int32)
+        )
+        self.piece_rows = max_rows  # lowered by each attention layer to what its tasks hold
+        self._counts = np.zeros(3, np.int64)
+        self.row_count, self.piece_count, self.output_count = (
+            address(self._counts) + 8 * index for index in range(3)
+        )
+
+    def load(self, batch: Batch) -> None:
+        rows, outputs = len(batch.tokens), len(batch.output_rows)
+        self.tokens[:rows] = batch.tokens
+        self.positions[:rows] = batch.positions
+        self.row_tables[:rows] = batch.table_starts.repeat(np.diff(batch.span_starts))
+        self.output_rows[:outputs] = batch.output_rows
+        for group, table in self.tables.items():
+            table[: batch.block_tables.shape[1]] = batch.block_tables[group]
+        spans = zip(pairwise(batch.span_starts.tolist()), batch.table_starts.tolist(), strict=True)
+        pieces = [
+            (first, min(first + self.piece_rows, stop), table)
+            for (start, stop), table in spans
+            for first in range(start, stop, self.piece_rows)
+        ]
+        self.pieces[: len(pieces)] = pieces
+        self._counts[:] = rows, len(pieces), outputs

@@ -1,0 +1,162 @@
+"""Runs a recorded program on several threads, without Python and without the GIL.
+
+Every thread walks the same commands. A command's tasks are dealt out in contiguous shares; a
+thread that has finished its own takes from the others', so a late or interrupted thread delays
+no more than the task in its hands. No result depends on which thread ran a task.
+"""
+
+import platform
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from paceline.kernels.cpu.attention import Attend, Workspace, attend, rotate_and_store
+from paceline.kernels.cpu.compiler import INT32, INT64, call, emit, entry_point, kernel, primitive
+from paceline.kernels.cpu.linear import Linear, linear
+from paceline.kernels.cpu.pointer import I64, Floats
+from paceline.kernels.cpu.record import read
+from paceline.kernels.cpu.rowwise import Embed, Gather, RmsNorm, embed, gather, rms_norm
+from paceline.kernels.cpu.sampling import Sample, sample
+from paceline.kernels.cpu.target import CACHE_LINE
+from paceline.kernels.cpu.tile import count_parts, even_share
+
+EMBED, RMS_NORM, GATHER, LINEAR, ROTATE_AND_STORE, ATTEND, SAMPLE = range(7)
+COUNTER_STRIDE = CACHE_LINE // 8
+_SPINS_BEFORE_YIELD = 200
+
+
+class Command(NamedTuple):
+    """Its tasks are groups of rows times `columns`."""
+
+    code: int
+    arguments: I64
+    rows: I64  # where the step's number of rows will be
+    rows_per_task: int
+    columns: int
+
+
+class Job(NamedTuple):
+    commands: I64
+    length: int
+    counters: I64  # [command][each thread's tasks taken, then all tasks done], zeroed
+
+
+class Team(NamedTuple):
+    threads: int
+    workspaces: I64
+    wake: I64  # a semaphore
+    job: I64
+    busy: I64  # helpers that have not left the job yet
+
+
+_COMMAND_FIELDS, _WORKSPACE_FIELDS = len(Command._fields), len(Workspace._fields)
+
+
+@entry_point
+def work(address: I64, thread: int, stored: Floats) -> None:
+    """Thread 0 runs the team's job and returns. Helpers run each job, until an empty one."""
+    team = read(Team, address, stored)
+    if thread == 0:
+        team.busy[0] = team.threads - 1
+        for _ in range(team.threads - 1):
+            _post(team.wake)
+    while True:
+        while thread and not _wait(team.wake):
+            pass
+        job = read(Job, team.job, stored)
+        _run_job(team, job, thread, stored)
+        if thread == 0:
+            _await(team.busy, 0)
+            return
+        _fetch_add(team.busy, -1)
+        if job.length == 0:
+            return
+
+
+@kernel
+def _run_job(team: Team, job: Job, thread: int, stored: Floats) -> None:
+    workspace = read(Workspace, team.workspaces + thread * _WORKSPACE_FIELDS, stored)
+    for index in range(job.length):
+        command = read(Command, job.commands + index * _COMMAND_FIELDS, stored)
+        tasks = count_parts(command.rows[0], command.rows_per_task) * command.columns
+        counters = job.counters + index * (team.threads + 1) * COUNTER_STRIDE
+        done, finished = counters + team.threads * COUNTER_STRIDE, 0
+        for turn in range(team.threads):
+            owner = (thread + turn) % team.threads
+            first, last = even_share(tasks, team.threads, owner)
+            taken = counters + owner * COUNTER_STRIDE
+            while first + _atomic_read(taken) < last:
+                task = first + _fetch_add(taken, 1)
+                if task < last:
+                    _run_task(command, task, thread, workspace, stored)
+                    finished += 1
+        if finished:
+            _fetch_add(done, finished)
+        _await(done, tasks)
+
+
+@kernel
+def _run_task(command: Command, task: int, thread: int, work: Workspace, stored: Floats) -> None:
+    code, arguments, rows = command.code, command.arguments, command.rows[0]
+    groups = count_parts(rows, command.rows_per_task)
+    first, last = even_share(rows, groups, task // command.columns)
+    if code == LINEAR:
+        panel = task % command.columns
+        linear(read(Linear, arguments, stored), first, last, panel, work.sums, work.runs)
+    elif code == ATTEND:
+        attend(read(Attend, arguments, stored), task, rows, work)
+    else:
+        for row in range(first, last):
+            if code == RMS_NORM:
+                rms_norm(read(RmsNorm, arguments, stored), row)
+            elif code == ROTATE_AND_STORE:
+                rotate_and_store(read(Attend, arguments, stored), row, rows, work)
+            elif code == EMBED:
+                embed(read(Embed, arguments, stored), row)
+            elif code == GATHER:
+                gather(read(Gather, arguments, stored), row)
+            else:
+                sample(read(Sample, arguments, stored), row, thread)
+
+
+@kernel
+def _await(counter: I64, value: int) -> None:
+    spins = 0
+    while _atomic_read(counter) != value:
+        spins += 1
+        if spins < _SPINS_BEFORE_YIELD:
+            _pause()
+        else:
+            _yield()  # the thread that we wait for may need this core
+
+
+@primitive
+def _atomic_read(counter: I64) -> int:
+    return emit().load_atomic(counter.to(INT64), "acquire", 8)
+
+
+@primitive
+def _fetch_add(counter: I64, amount: int) -> int:
+    return emit().atomic_rmw("add", counter.to(INT64), amount, "acq_rel")
+
+
+@primitive
+def _pause() -> None:
+    if platform.machine() == "x86_64":
+        call("llvm.x86.sse2.pause", ir.VoidType())
+
+
+@primitive
+def _yield() -> None:
+    call("sched_yield", INT32)
+
+
+@primitive
+def _post(semaphore: I64) -> None:
+    call("sem_post", INT32, semaphore.value)
+
+
+@primitive
+def _wait(semaphore: I64) -> bool:
+    """False if a signal interrupted the wait."""
+    return emit().icmp_signed("==", call("sem_wait", INT32, semaphore.value), INT32(0))

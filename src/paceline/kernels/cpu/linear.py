@@ -1,0 +1,71 @@
+"""Linear layers over weights packed as [panel][step][PANEL columns][pack]."""
+
+from typing import NamedTuple
+
+from paceline.kernels.cpu.compiler import kernel
+from paceline.kernels.cpu.pointer import F32, I64, load, pack_of, store
+from paceline.kernels.cpu.record import Operand, Stored
+from paceline.kernels.cpu.target import HALF_PANEL, LANES, PANEL, TILE_ROWS
+from paceline.kernels.cpu.tile import count_parts, even_share, multiply, set_run
+from paceline.kernels.cpu.vector import silu
+
+ROWS_PER_TASK = 192  # their inputs stay in the second-level cache from one panel to the next
+_CHUNK_STEPS = 512  # as do this many steps of a panel, from one tile to the next
+
+WRITE, ADD, GATE = range(3)
+
+
+class Linear(NamedTuple):
+    """A gated panel is HALF_PANEL columns of the gate, then the same columns of the other."""
+
+    x: Operand
+    x_stride: int
+    weights: Stored
+    steps: int
+    bias: F32
+    ending: int  # WRITE or ADD to `y`, or GATE into `gated`
+    y: F32
+    gated: Operand
+    y_stride: int
+
+
+@kernel
+def linear(op: Linear, first: int, last: int, panel: int, sums: F32, run: I64) -> None:
+    rows, pack = last - first, pack_of(op.weights)
+    tiles, chunks = count_parts(rows, TILE_ROWS), count_parts(op.steps, _CHUNK_STEPS)
+    pace = count_parts(64, tiles)
+    for chunk in range(chunks):
+        begin, end = even_share(op.steps, chunks, chunk)
+        steps = end - begin
+        start, size = (panel * op.steps + begin) * PANEL * pack, steps * PANEL * pack
+        for tile in range(tiles):
+            top, bottom = even_share(rows, tiles, tile)
+            # Between them the tiles prefetch what follows, which this thread usually needs next.
+            ahead = start + size + size // 2 * tile // tiles
+            set_run(run, start, start + HALF_PANEL * pack, ahead, ahead + size // 2)
+            x = op.x + ((first + top) * op.x_stride + begin * pack)
+            multiply(
+                sums + top * PANEL, PANEL, chunk > 0,
+                x, op.x_stride, bottom - top, steps,
+                op.weights, run, steps, PANEL * pack, pace,
+            )  # fmt: skip
+            if chunk == chunks - 1:
+                _finish(op, sums + top * PANEL, first + top, first + bottom, panel)
+
+
+@kernel
+def _finish(op: Linear, sums: F32, first: int, last: int, panel: int) -> None:
+    bias = op.bias + panel * PANEL
+    for row in range(first, last):
+        own = sums + (row - first) * PANEL
+        if op.ending == GATE:
+            gated = op.gated + (row * op.y_stride + panel * HALF_PANEL)
+            for i in range(0, HALF_PANEL, LANES):
+                gate = load(own + i) + load(bias + i)
+                up = load(own + HALF_PANEL + i) + load(bias + HALF_PANEL + i)
+                store(gated + i, silu(gate) * up)
+        else:
+            y = op.y + (row * op.y_stride + panel * PANEL)
+            for i in range(0, PANEL, LANES):
+                total = load(own + i) + load(bias + i)
+                store(y + i, total + load(y + i) if op.ending == ADD else total)

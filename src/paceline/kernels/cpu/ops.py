@@ -1,0 +1,217 @@
+"""The CPU's operations. Each one records a command; `capture` returns what replays them."""
+
+from collections.abc import Callable, Sequence
+from typing import cast
+
+import numpy as np
+import torch
+
+from paceline.errors import StartupError
+from paceline.kernels.cpu import attention, interpreter, linear, rowwise, sampling, target
+from paceline.kernels.cpu.buffers import BatchInputs, Buffer, BufferPool
+from paceline.kernels.cpu.packing import PackedMatrix, Packer
+from paceline.kernels.cpu.pointer import BF16, F16, F32, Floats, operand_of
+from paceline.kernels.cpu.record import lay_out
+from paceline.kernels.cpu.threads import Program, Threads, address
+from paceline.kernels.cpu.vector import LOG2_E
+from paceline.kernels.ops import Attention, Batch, Draws, Forward, Norm, Rows
+from paceline.memory import private_bytes
+
+_STORED: dict[torch.dtype, type[Floats]] = {
+    torch.bfloat16: BF16,
+    torch.float16: F16,
+    torch.float32: F32,
+}
+_PIECE_QUERIES = 96  # enough to repay reading a segment, and few enough to share out evenly
+
+
+class CpuOps:
+    version = target.VERSION
+
+    def __init__(self, dtype: torch.dtype, threads: int, max_rows: int, weight_bytes: int) -> None:
+        self.dtype, self._max_rows = dtype, max_rows
+        self._stored = _STORED[dtype]
+        self._operand = operand_of(self._stored)
+        self._threads = Threads(threads, self._stored)
+        self._packer = Packer(dtype, self._stored, weight_bytes)
+        self._inputs = BatchInputs(max_rows)
+        self._buffers = BufferPool(max_rows)
+        self._program = Program(threads)
+        self._sampler: _Sampler | None = None
+        self._padded_tensors: dict[torch.Tensor, int] = {}
+
+    def close(self) -> None:
+        self._threads.close()
+
+    def matrix(self, parts: Sequence[Rows], bias: torch.Tensor | None = None) -> PackedMatrix:
+        return self._packer.plain(parts, bias)
+
+    def gated_matrix(self, gate: Rows, up: Rows, bias: torch.Tensor | None = None) -> PackedMatrix:
+        return self._packer.gated(gate, up, bias)
+
+    def capture(self, model: Callable[[Batch], Buffer]) -> Forward:
+        self._program = program = Program(self._threads.count)
+        self._padded_tensors = {}
+        result = model(cast(Batch, None))  # the commands read each batch from `_inputs`
+        program.finish()
+        rows = torch.from_numpy(result.memory).view(torch.float32).view(-1, result.stride)
+        values = rows[:, : result.width]
+        self._sampler = _Sampler(result, self._threads, self._max_rows)
+
+        def forward(batch: Batch) -> torch.Tensor:
+            self._inputs.load(batch)
+            self._threads.run(program)
+            every_row = result.rows == self._inputs.row_count
+            return values[: len(batch.tokens if every_row else batch.output_rows)]
+
+        return forward
+
+    def embed(self, table: PackedMatrix, batch: Batch) -> Buffer:
+        y = self._take(F32, table.inputs, self._inputs.row_count)
+        arguments = lay_out(
+            rowwise.Embed,
+            tokens=address(self._inputs.tokens),
+            table=table.address,
+            steps=table.steps,
+            y=y.address,
+            y_stride=y.stride,
+        )
+        self._program.add(interpreter.EMBED, arguments, y.rows, rowwise.ROWS_PER_TASK)
+        return y
+
+    def rms_norm(self, x: Buffer, norm: Norm) -> Buffer:
+        y = self._take(self._operand, x.width, x.rows)
+        arguments = lay_out(
+            rowwise.RmsNorm,
+            x=x.address,
+            x_stride=x.stride,
+            width=x.width,
+            weight=self._padded(norm.weight),
+            epsilon=norm.epsilon,
+            y=y.address,
+            y_stride=y.stride,
+        )
+        self._program.add(interpreter.RMS_NORM, arguments, x.rows, rowwise.ROWS_PER_TASK)
+        return y
+
+    def linear(self, x: Buffer, matrix: PackedMatrix, add_to: Buffer | None = None) -> Buffer:
+        if add_to:
+            return self._linear(x, matrix, linear.ADD, add_to)
+        return self._linear(x, matrix, linear.WRITE, self._take(F32, matrix.outputs, x.rows))
+
+    def gated_linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
+        y = self._take(self._operand, matrix.outputs, x.rows)
+        return self._linear(x, matrix, linear.GATE, y)
+
+    def attention(self, qkv: Buffer, layer: Attention, batch: Batch) -> Buffer:
+        inputs, cache, size = self._inputs, layer.cache, layer.head_size
+        group = layer.heads // layer.kv_heads
+        assert cache.block_tokens == attention.BLOCK
+        if size > attention.MAX_HEAD_SIZE or group > attention.MAX_QUERIES:
+            raise StartupError(
+                f"the CPU kernels take heads of up to {attention.MAX_HEAD_SIZE} dimensions, "
+                f"and {attention.MAX_QUERIES} to a KV head; this model has {size} and {group}"
+            )
+        inputs.piece_rows = min(inputs.piece_rows, max(1, _PIECE_QUERIES // group))
+        queries, y = (self._take(self._operand, layer.heads * size, qkv.rows) for _ in range(2))
+        layer_bytes = layer.kv_heads * 2 * cache.block_tokens * size * self._stored.size
+        self._program.keep(cache.memory.bytes)
+        arguments = lay_out(
+            attention.Attend,
+            positions=address(inputs.positions),
+            tables=address(inputs.tables[layer.group]),
+            row_tables=address(inputs.row_tables),
+            pieces=address(inputs.pieces),
+            kv_heads=layer.kv_heads,
+            group=group,
+            size=size,
+            scale=layer.scale * LOG2_E,
+            window=layer.window or len(layer.rotary),
+            rotary=self._padded(layer.rotary),
+            normed=layer.key_norm is not None,
+            query_norm=self._padded(layer.query_norm.weight) if layer.query_norm else 0,
+            key_norm=self._padded(layer.key_norm.weight) if layer.key_norm else 0,
+            epsilon=layer.key_norm.epsilon if layer.key_norm else 0,
+            cache=cache.memory.address + layer.slot * layer_bytes,
+            block_stride=cache.block_stride // self._stored.size,
+            qkv=qkv.address,
+            qkv_stride=qkv.stride,
+            queries=queries.address,
+            head_stride=self._max_rows * group * size,
+            y=y.address,
+            y_stride=y.stride,
+        )
+        self._program.add(interpreter.ROTATE_AND_STORE, arguments, qkv.rows, rowwise.ROWS_PER_TASK)
+        self._program.add(interpreter.ATTEND, arguments, inputs.piece_count, 1, layer.kv_heads)
+        return y
+
+    def output_rows(self, x: Buffer, batch: Batch) -> Buffer:
+        y = self._take(F32, x.width, self._inputs.output_count)
+        rows = address(self._inputs.output_rows)
+        arguments = lay_out(rowwise.Gather, rows=rows, x=x.address, y=y.address, stride=x.stride)
+        self._program.add(interpreter.GATHER, arguments, y.rows, rowwise.ROWS_PER_TASK)
+        return y
+
+    def sample(self, logits: torch.Tensor, draws: Draws) -> list[int]:
+        assert self._sampler and logits.data_ptr() == self._sampler.logits.address
+        return self._sampler.run(draws)
+
+    def _linear(self, x: Buffer, matrix: PackedMatrix, ending: int, y: Buffer) -> Buffer:
+        assert x.width == matrix.inputs
+        arguments = lay_out(
+            linear.Linear,
+            x=x.address,
+            x_stride=x.stride,
+            weights=matrix.address,
+            steps=matrix.steps,
+            bias=self._program.keep(matrix.bias),
+            ending=ending,
+            y=y.address,
+            gated=y.address,
+            y_stride=y.stride,
+        )
+        self._program.add(
+            interpreter.LINEAR, arguments, x.rows, linear.ROWS_PER_TASK, matrix.panels
+        )
+        return y
+
+    def _take(self, element: type[Floats], width: int, rows: int) -> Buffer:
+        buffer = self._buffers.take(element, width, rows)
+        self._program.keep(buffer.memory)
+        return buffer
+
+    def _padded(self, tensor: torch.Tensor) -> int:
+        """The address of a copy whose last vector can be read whole."""
+        if tensor not in self._padded_tensors:
+            copy = np.pad(tensor.numpy().ravel(), (0, target.LANES))
+            self._padded_tensors[tensor] = self._program.keep(copy)
+        return self._padded_tensors[tensor]
+
+
+class _Sampler:
+    """A program of one command over the model's logits."""
+
+    def __init__(self, logits: Buffer, threads: Threads, max_rows: int) -> None:
+        self.logits, self._threads = logits, threads
+        self._rows, self._tokens = np.zeros((2, max_rows), np.int32)
+        self._settings = np.zeros((max_rows, sampling.SETTINGS), np.float32)
+        self._count = np.zeros(1, np.int64)
+        self._program = Program(threads.count)
+        arguments = lay_out(
+            sampling.Sample,
+            logits=logits.address,
+            stride=logits.stride,
+            vocabulary=logits.width,
+            rows=address(self._rows),
+            settings=address(self._settings),
+            tokens=address(self._tokens),
+            spare=self._program.keep(private_bytes(threads.count * 2 * logits.stride * 4)),
+        )
+        self._program.add(interpreter.SAMPLE, arguments, address(self._count), 1)
+        self._program.finish()
+
+    def run(self, draws: Draws) -> list[int]:
+        self._count[0] = count = len(draws.rows)
+        self._rows[:count], self._settings[:count] = draws.rows, draws.settings
+        self._threads.run(self._program)
+        return self._tokens[:count].tolist()

@@ -1,0 +1,133 @@
+"""The operations that models call. Each back end provides all of them.
+
+A model is a function from a `Batch` to logits, written in these operations. It must treat the
+values between them as opaque, because a back end may record the calls once and replay them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from paceline.memory import SharedMemory
+
+Activations: TypeAlias = Any  # [rows, width], in the back end's own form
+Matrix: TypeAlias = Any  # a linear layer's weights, in the back end's own form
+Int32s: TypeAlias = NDArray[np.int32]
+
+
+class Rows(Protocol):
+    """A weight of shape [outputs, inputs] that can be read a few rows at a time."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+    def __getitem__(self, rows: slice, /) -> torch.Tensor: ...
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's tokens, flat. A span is the consecutive rows of one sequence."""
+
+    tokens: Int32s  # [rows]
+    positions: Int32s  # [rows]
+    span_starts: Int32s  # [spans + 1]: each span's first row, then the number of rows
+    block_tables: Int32s  # [layer groups, entries]: every span's blocks, end to end
+    table_starts: Int32s  # [spans]: each span's first entry
+    output_rows: Int32s  # the rows whose logits are wanted
+
+
+@dataclass(frozen=True)
+class Draws:
+    """How to pick one token from each of some rows of logits."""
+
+    rows: Int32s
+    # [len(rows), 5]: temperature, min_p, top_k (0 for all), top_p, and a number in [0, 1).
+    settings: NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """Blocks of `block_tokens` positions, `block_stride` bytes apart.
+
+    A block is [layer of its group][KV head][keys, values]. The order of the
+    `block_tokens * head_size` numbers inside each of those pieces is the back end's own.
+    """
+
+    memory: SharedMemory
+    blocks: int
+    block_stride: int
+    block_tokens: int
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm."""
+
+    weight: torch.Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention: what it computes and where its keys and values live."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int | None  # positions seen, the token's own included
+    rotary: torch.Tensor  # [positions, 2, head_size / 2] in fp32: cosines, then sines
+    query_norm: Norm | None
+    key_norm: Norm | None
+    cache: KVCache
+    group: int  # its row of the block tables
+    slot: int  # its place among the layers of a block
+
+
+Forward: TypeAlias = Callable[[Batch], torch.Tensor]
+
+
+class Ops(Protocol):
+    """Sums and the residual stream are fp32. Weights and the KV cache are `dtype`."""
+
+    dtype: torch.dtype
+    version: str  # changes whenever the bytes that a KV block would hold may change
+
+    def matrix(self, parts: Sequence[Rows], bias: torch.Tensor | None = None) -> Matrix:
+        """Load one linear layer whose outputs are those of `parts`, side by side."""
+
+    def gated_matrix(self, gate: Rows, up: Rows, bias: torch.Tensor | None = None) -> Matrix:
+        """Load the weights of `gated_linear`. The bias is the gate's, then the other's."""
+
+    def capture(self, model: Callable[[Batch], Activations]) -> Forward:
+        """Make `model` runnable. Its fp32 result is only valid until the next run."""
+
+    def embed(self, table: Matrix, batch: Batch) -> Activations: ...
+
+    def rms_norm(self, x: Activations, norm: Norm) -> Activations:
+        """The result can only feed `linear` or `gated_linear`."""
+
+    def linear(
+        self, x: Activations, matrix: Matrix, add_to: Activations | None = None
+    ) -> Activations:
+        """`x @ matrix.T`, plus `add_to`, which it may overwrite."""
+
+    def gated_linear(self, x: Activations, matrix: Matrix) -> Activations:
+        """`silu(x @ gate.T) * (x @ up.T)`. The result can only feed `linear`."""
+
+    def attention(self, qkv: Activations, layer: Attention, batch: Batch) -> Activations:
+        """Norm and rotate, write to the cache, then attend. The result can only feed `linear`."""
+
+    def output_rows(self, x: Activations, batch: Batch) -> Activations:
+        """Keep the rows whose logits are wanted."""
+
+    def sample(self, logits: torch.Tensor, draws: Draws) -> list[int]:
+        """Pick tokens from the last run's logits; -1 for a row that holds no distribution.
+
+        The filters apply in the order min_p, top_k, top_p, and keep ties. The number then
+        picks from what is left, cumulated in the order of the vocabulary.
+        """

@@ -1,0 +1,115 @@
+"""Every operation in plain PyTorch: the definition that the fast back ends are tested against."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from paceline.kernels.ops import Attention, Batch, Draws, Forward, Norm, Rows
+
+
+class Matrix(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+class ReferenceOps:
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.version = f"reference {torch.__version__}"
+
+    def matrix(self, parts: Sequence[Rows], bias: Tensor | None = None) -> Matrix:
+        return Matrix(torch.cat([part[:] for part in parts]).to(self.dtype), bias)
+
+    def gated_matrix(self, gate: Rows, up: Rows, bias: Tensor | None = None) -> Matrix:
+        return self.matrix([gate, up], bias)
+
+    def capture(self, model: Callable[[Batch], Tensor]) -> Forward:
+        return model
+
+    def embed(self, table: Matrix, batch: Batch) -> Tensor:
+        return table.weight[torch.tensor(batch.tokens)].float()
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.epsilon)
+
+    def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
+        y = functional.linear(x, matrix.weight.float(), matrix.bias)
+        return y if add_to is None else add_to + y
+
+    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        gate, up = self.linear(x, matrix).chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def attention(self, qkv: Tensor, layer: Attention, batch: Batch) -> Tensor:
+        positions = torch.tensor(batch.positions).long()
+        heads = qkv.unflatten(1, (-1, layer.head_size))  # [rows, heads, head_size]
+        queries, keys, values = heads.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
+        queries = self._rotate(queries, layer.query_norm, layer.rotary[positions])
+        keys = self._rotate(keys, layer.key_norm, layer.rotary[positions])
+
+        cache, size = self._layer_cache(layer), layer.cache.block_tokens
+        spans = [slice(start, stop) for start, stop in pairwise(batch.span_starts)]
+        tables = [torch.tensor(batch.block_tables[layer.group, at:]) for at in batch.table_starts]
+        for rows, table in zip(spans, tables, strict=True):
+            new = torch.stack([keys[rows], values[rows]], dim=2).to(self.dtype)
+            cache[table[positions[rows] // size], :, :, positions[rows] % size] = new
+
+        outputs = []
+        for rows, table in zip(spans, tables, strict=True):
+            own = positions[rows]
+            window = layer.window or int(own[-1]) + 1
+            seen = torch.arange(max(0, int(own[0]) - window + 1), int(own[-1]) + 1)
+            past = cache[table[seen // size], :, :, seen % size].float()  # [seen, heads, 2, size]
+            distance = own[:, None] - seen
+            output = functional.scaled_dot_product_attention(
+                queries[rows].transpose(0, 1),
+                *past.permute(2, 1, 0, 3),
+                attn_mask=(distance >= 0) & (distance < window),
+                scale=layer.scale,
+                enable_gqa=True,
+            )
+            outputs.append(output.transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def output_rows(self, x: Tensor, batch: Batch) -> Tensor:
+        return x[torch.tensor(batch.output_rows)]
+
+    def sample(self, logits: Tensor, draws: Draws) -> list[int]:
+        return [
+            _draw(logits[row].double(), *settings)
+            for row, settings in zip(draws.rows.tolist(), draws.settings.tolist(), strict=True)
+        ]
+
+    def _rotate(self, x: Tensor, norm: Norm | None, angles: Tensor) -> Tensor:
+        first, second = (self.rms_norm(x, norm) if norm else x).chunk(2, dim=-1)
+        cos, sin = angles[:, None].unbind(2)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+    def _layer_cache(self, layer: Attention) -> Tensor:
+        """A view of shape [blocks, KV heads, keys or values, positions, head_size]."""
+        cache = layer.cache
+        shape = torch.Size([layer.kv_heads, 2, cache.block_tokens, layer.head_size])
+        memory = torch.from_numpy(cache.memory.bytes[: cache.blocks * cache.block_stride])
+        blocks = memory.view(self.dtype).view(cache.blocks, -1)
+        return blocks.narrow(1, layer.slot * shape.numel(), shape.numel()).unflatten(1, shape)
+
+
+def _draw(
+    logits: Tensor, temperature: float, min_p: float, top_k: float, top_p: float, number: float
+) -> int:
+    if not logits.max().isfinite():
+        return -1
+    if temperature == 0:
+        return int(logits.argmax())
+    weights = ((logits - logits.max()) / temperature).exp()
+    weights[weights < min_p] = 0
+    if 0 < top_k < len(weights):
+        weights[weights < weights.topk(int(top_k)).values[-1]] = 0
+    if top_p < 1:
+        ordered = weights.sort(descending=True).values
+        weights[weights < ordered[(ordered.cumsum(0) < top_p * ordered.sum()).sum()]] = 0
+    return int((weights.cumsum(0) <= number * weights.sum()).sum())

@@ -1,0 +1,1 @@
+"""The paged KV cache: block keys, layer groups and the pool."""

@@ -1,0 +1,61 @@
+"""Anonymous memory that other processes can map, in huge pages where Linux grants them."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+
+import numpy as np
+from numpy.typing import NDArray
+
+HUGE_PAGE = 2 << 20
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000
+_MADV_COLLAPSE = 25
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def private_bytes(size: int) -> NDArray[np.uint8]:
+    """Zeroed memory of this process alone, which costs nothing until it is touched."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    mapping = mmap.mmap(-1, size + HUGE_PAGE, flags)
+    with contextlib.suppress(OSError):  # a kernel built without huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    whole = np.frombuffer(mapping, np.uint8)
+    start = -whole.ctypes.data % HUGE_PAGE
+    return whole[start : start + size]
+
+
+class SharedMemory:
+    """A memfd and its mapping. Nothing names it, so it is freed with its last process."""
+
+    def __init__(self, name: str, size: int) -> None:
+        size = round_up(size, HUGE_PAGE)
+        self.file = open(os.memfd_create(f"paceline-{name}"), "r+b", 0)  # noqa: SIM115
+        self.file.truncate(size)
+        # Huge pages need an aligned address, which only a fixed mapping can promise.
+        self.bytes = private_bytes(size)
+        self.address: int = self.bytes.ctypes.data
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        if _libc.mmap(self.address, size, access, flags, self.file.fileno(), 0) != self.address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._committed = 0
+
+    def commit(self, size: int) -> None:
+        """Back the first `size` bytes with huge pages. Call it before first writing to them.
+
+        Most systems give shared memory no huge pages unless asked in this way. A refusal only
+        leaves small pages, so the result is not checked.
+        """
+        while self._committed < size:
+            self.bytes[self._committed] = 0  # the kernel collapses no wholly empty range
+            _libc.madvise(self.address + self._committed, HUGE_PAGE, _MADV_COLLAPSE)
+            self._committed += HUGE_PAGE

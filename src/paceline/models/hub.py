@@ -1,0 +1,73 @@
+"""Finds a model: a folder, or a Hugging Face repository that is downloaded as needed."""
+
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+from paceline.errors import StartupError, one_line
+from paceline.host import require_memory
+from paceline.models.folder import read_config, weight_files
+
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "*chat_template*",
+]
+
+
+def locate(model: str, revision: str | None, may_shrink: bool) -> Path:
+    """Return the model's folder. What can't be served is refused before its weights are fetched.
+
+    `may_shrink` says that the weights might be loaded at half of their saved size.
+    """
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        if revision:
+            raise StartupError(f"--revision is for Hugging Face names, but {model} is a folder")
+        read_config(folder)
+        return folder.absolute()
+    if folder.exists():
+        raise StartupError(f"{model} is a file: give the folder with config.json and safetensors")
+    try:
+        return _download(model, revision, may_shrink)
+    except errors.HFValidationError as error:
+        raise StartupError(f"{model!r} is neither a folder nor a Hugging Face name") from error
+    except errors.GatedRepoError as error:
+        raise StartupError(
+            f"{model} is gated: accept its terms on huggingface.co, then set HF_TOKEN"
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise StartupError(
+            f"{model!r} is not a folder, and Hugging Face has no such model "
+            "(for a private one, set HF_TOKEN)"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise StartupError(f"{model} has no revision {revision!r}") from error
+    except (OSError, errors.HTTPError) as error:
+        raise StartupError(
+            f"{model!r} is not a folder, and fetching it from Hugging Face failed: {one_line(error)}"
+        ) from error
+
+
+def _download(name: str, revision: str | None, may_shrink: bool) -> Path:
+    with disable_progress_bars():
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
+    read_config(folder)
+    files = weight_files(folder)
+    if not all(path.exists() for path in files):
+        commit, names = folder.name, [str(path.relative_to(folder)) for path in files]
+        with disable_progress_bars():
+            listed = snapshot_download(name, revision=commit, allow_patterns=names, dry_run=True)
+        if not listed:
+            raise StartupError(f"{name} has no weights in the safetensors format")
+        size = sum(file.file_size for file in listed)
+        require_memory(size // 2 if may_shrink else size, "the model's weights")
+        snapshot_download(name, revision=commit, allow_patterns=names)
+    return folder

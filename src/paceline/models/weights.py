@@ -1,0 +1,105 @@
+"""A checkpoint's tensors, read a few rows at a time."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from paceline.errors import StartupError, one_line
+from paceline.models.folder import weight_files
+
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Read with plain reads: a mapped file would count in the process's memory as a second copy."""
+
+    name: str
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    stored_as: str
+    on_read: Callable[[int], None]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.stored_as not in _DTYPES:
+            raise StartupError(
+                f"{self.name} is {self.stored_as}; bf16, fp16 and fp32 are supported"
+            )
+        return _DTYPES[self.stored_as]
+
+    def __getitem__(self, rows: slice, /) -> torch.Tensor:
+        start, stop, _ = rows.indices(self.shape[0])
+        tensor = torch.empty(stop - start, *self.shape[1:], dtype=self.dtype)
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start * tensor.stride(0) * tensor.itemsize)
+            if file.readinto(tensor.view(torch.uint8).numpy().data) != tensor.nbytes:
+                raise StartupError(f"{self.path} was cut short while it was being loaded")
+        self.on_read(tensor.nbytes)
+        return tensor
+
+
+class Weights:
+    def __init__(self, folder: Path, on_progress: Callable[[int, int], None]) -> None:
+        self.files = weight_files(folder)
+        self._tensors = {tensor.name: tensor for path in self.files for tensor in self._list(path)}
+        if not self._tensors:
+            raise StartupError(f"{self.files[0]} holds no tensors")
+        self._on_progress, self._done = on_progress, 0
+        self._total = sum(path.stat().st_size for path in self.files)
+        sizes = {tensor: math.prod(tensor.shape) for tensor in self._tensors.values()}
+        self.parameters = sum(sizes.values())
+        self.dtype = max(sizes, key=sizes.__getitem__).dtype
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def matrix(self, name: str, *shape: int) -> StoredTensor:
+        if name not in self:
+            raise StartupError(f"the checkpoint lacks the tensor {name}")
+        if (found := self._tensors[name].shape) != shape:
+            raise StartupError(f"{name} has the shape {found}, but config.json implies {shape}")
+        return self._tensors[name]
+
+    def vector(self, name: str, size: int) -> torch.Tensor:
+        return self.matrix(name, size)[:].float()
+
+    def _list(self, path: Path) -> list[StoredTensor]:
+        _check(path)
+        with path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            data = file.tell()
+        header.pop("__metadata__", None)
+        return [
+            StoredTensor(
+                name,
+                path,
+                data + it["data_offsets"][0],
+                tuple(it["shape"]),
+                it["dtype"],
+                self._count,
+            )
+            for name, it in header.items()
+        ]
+
+    def _count(self, size: int) -> None:
+        self._done += size
+        self._on_progress(self._done, self._total)
+
+
+def _check(path: Path) -> None:
+    if not path.exists():
+        raise StartupError(f"{path} is missing; weights must be in the safetensors format")
+    try:
+        safe_open(path, "numpy")
+    except (SafetensorError, OSError) as error:
+        if path.stat().st_size < 1024 and path.read_bytes().startswith(_LFS_POINTER):
+            raise StartupError(f"{path} is a Git LFS pointer: run `git lfs pull`") from error
+        raise StartupError(f"{path} is truncated or damaged: {one_line(error)}") from error

@@ -1,0 +1,1 @@
+"""The worker process: a message loop around an engine."""
