@@ -39,7 +39,7 @@ class SharedMemory:
 
     def __init__(self, name: str, size: int) -> None:
         size = round_up(size, HUGE_PAGE)
-        self.file = open(os.memfd_create(f"paceline-{name}"), "r+b", 0)  # noqa: SIM115
+        self.file = os.fdopen(os.memfd_create(f"paceline-{name}"), "r+b", 0)
         self.file.truncate(size)
         # Huge pages need an aligned address, which only a fixed mapping can promise.
         self.bytes = private_bytes(size)

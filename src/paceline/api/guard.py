@@ -25,7 +25,7 @@ class Guard:
         except RequestError as error:
             return await error_response(error)(scope, receive, send)
 
-        # Every body is JSON, whatever `curl -d` calls it. Forms from other sites were refused above.
+        # Every body is JSON, whatever `curl -d` calls it. Other sites' forms were refused above.
         scope["headers"] = [(b"content-type", b"application/json"), *scope["headers"]]
         received = 0
 

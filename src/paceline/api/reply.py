@@ -15,6 +15,8 @@ from paceline.errors import RequestError
 
 KEEP_ALIVE_SECONDS = 5.0
 _HUNG_UP = 499
+# JSON allows these as they are, but some clients split a stream's lines at them.
+_LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 
 _encode = msgspec.json.Encoder().encode
 
@@ -61,13 +63,13 @@ class Reply(Response):
             whole = await asyncio.to_thread(self._form.whole, choices)
         else:
             whole = self._form.whole(choices)
-        await Response(_encode(whole), 200, self._headers(), "application/json")(
+        await Response(_encode(whole), 200, self._replica_header(), "application/json")(
             scope, receive, send
         )
 
     async def _send_events(self, send: Send) -> None:
         job, form, loop = self._job, self._form, asyncio.get_running_loop()
-        headers = self._headers() | {
+        headers = self._replica_header() | {
             "content-type": "text/event-stream; charset=utf-8",
             "cache-control": "no-cache",
             "x-accel-buffering": "no",
@@ -95,10 +97,14 @@ class Reply(Response):
             await send({"type": "http.response.body", "body": body, "more_body": not ended})
             sent = loop.time()
 
-    def _headers(self) -> dict[str, str]:
+    def _replica_header(self) -> dict[str, str]:
         replica = self._job.records[0].replica
         return {"x-paceline-replica": replica} if replica else {}
 
 
 def _events(chunks: Iterable[object]) -> bytes:
-    return b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])
+    events = b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])
+    if not events.isascii():
+        for character, escaped in _LINE_BREAKS.items():
+            events = events.replace(character, escaped)
+    return events

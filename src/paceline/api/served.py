@@ -90,7 +90,7 @@ class ServedModel:
         self.tokenizer.check_tokens(prompt, self.vocabulary, param)
         return array("i", prompt)
 
-    def sampling(self, body: Generation, prompt_length: int, **logprobs: int | None) -> Sampling:
+    def sampling(self, body: Generation, prompt_length: int, **logprobs: Any) -> Sampling:
         caps = [cap for cap in (body.max_tokens, body.max_completion_tokens) if cap is not None]
         max_tokens = min(caps, default=max(1, self.context - prompt_length))
         if prompt_length + max_tokens > self.context:

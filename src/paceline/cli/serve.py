@@ -107,13 +107,13 @@ async def _run_model(catalog: Catalog, options: ServerOptions, port: int) -> Non
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
-        task, tenths = bar.add_task("", total=None), 0
+        task, quarters = bar.add_task("", total=None), 0
 
         def show(done: int, total: int) -> None:
-            nonlocal tenths
+            nonlocal quarters
             bar.update(task, completed=done, total=total)
-            if not console.is_terminal and 10 * done // total > tenths:
-                tenths = 10 * done // total
+            if not console.is_terminal and 4 * done // total > quarters:
+                quarters = 4 * done // total
                 log.info("Loading weights: %s of %s", format_size(done), format_size(total))
 
         text, facts = await asyncio.gather(

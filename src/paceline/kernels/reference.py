@@ -67,7 +67,8 @@ class ReferenceOps:
             distance = own[:, None] - seen
             output = functional.scaled_dot_product_attention(
                 queries[rows].transpose(0, 1),
-                *past.permute(2, 1, 0, 3),
+                past[:, :, 0].transpose(0, 1),
+                past[:, :, 1].transpose(0, 1),
                 attn_mask=(distance >= 0) & (distance < window),
                 scale=layer.scale,
                 enable_gqa=True,

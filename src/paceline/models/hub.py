@@ -37,6 +37,8 @@ def locate(model: str, revision: str | None, may_shrink: bool) -> Path:
         raise StartupError(f"{model} is a file: give the folder with config.json and safetensors")
     try:
         return _download(model, revision, may_shrink)
+    except StartupError:
+        raise
     except errors.HFValidationError as error:
         raise StartupError(f"{model!r} is neither a folder nor a Hugging Face name") from error
     except errors.GatedRepoError as error:
@@ -50,9 +52,9 @@ def locate(model: str, revision: str | None, may_shrink: bool) -> Path:
         ) from error
     except errors.RevisionNotFoundError as error:
         raise StartupError(f"{model} has no revision {revision!r}") from error
-    except (OSError, errors.HTTPError) as error:
+    except Exception as error:  # the HTTP library under the Hub's client varies, and its errors
         raise StartupError(
-            f"{model!r} is not a folder, and fetching it from Hugging Face failed: {one_line(error)}"
+            f"{model!r} is no folder, and fetching it from Hugging Face failed: {one_line(error)}"
         ) from error
 
 
@@ -67,7 +69,7 @@ def _download(name: str, revision: str | None, may_shrink: bool) -> Path:
             listed = snapshot_download(name, revision=commit, allow_patterns=names, dry_run=True)
         if not listed:
             raise StartupError(f"{name} has no weights in the safetensors format")
-        size = sum(file.file_size for file in listed)
+        size = sum(file.file_size or 0 for file in listed)
         require_memory(size // 2 if may_shrink else size, "the model's weights")
         snapshot_download(name, revision=commit, allow_patterns=names)
     return folder

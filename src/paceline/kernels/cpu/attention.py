@@ -7,6 +7,7 @@ Positions are cut into fixed segments. Each gets its own softmax, and they are m
 so a row's result does not depend on the rows beside it or on where its blocks lie.
 """
 
+import math
 from typing import NamedTuple
 
 from paceline.kernels.cpu.compiler import kernel, primitive
@@ -29,7 +30,6 @@ from paceline.kernels.cpu.vector import (
     Vector,
     coarse_exp2,
     exp2,
-    first_lane,
     lane_max,
     lane_sum,
     maximum,
@@ -40,12 +40,13 @@ from paceline.kernels.cpu.vector import (
 BLOCK = 32  # positions
 SEGMENT = 256  # positions
 _SEGMENT_BLOCKS = SEGMENT // BLOCK
-SCORES_STRIDE = SEGMENT + 2 * LANES  # masking writes up to a vector past either end
+SCORES_STRIDE = SEGMENT + 2 * LANES
+_PAIR = 2 * LANES  # scores taken at a time
 MAX_HEAD_SIZE = 512
 MAX_QUERIES = 192  # tokens times query heads in one task
 MAX_RUNS = (SEGMENT + MAX_HEAD_SIZE * _SEGMENT_BLOCKS) // PANEL
 _KEY_RUNS = SEGMENT // PANEL
-_NOTHING = -1e30  # a masked score
+_NOTHING = -1e30
 
 PIECE = 3  # a piece is some rows of one span: its first row, its last + 1, its block table
 
@@ -147,24 +148,19 @@ def attend(op: Attend, task: int, pieces: int, work: Workspace) -> None:
     kv_head, piece = task // pieces, op.pieces + task % pieces * PIECE
     first_row, queries = piece[0], (piece[1] - piece[0]) * op.group
     first_position, padded = op.positions[first_row], count_parts(op.size, PANEL) * PANEL
-    begin, end = _span_seen(op, piece)
+    begin, end = _blocks_seen(op, piece)
     for query in range(queries):
         work.peaks[query], work.masses[query] = _NOTHING, 0
     for i in range(0, queries * padded, LANES):
         store(work.outputs + i, splat(0))
 
     tiles = count_parts(queries, TILE_ROWS)
-    for segment in range(begin // SEGMENT * SEGMENT, end, SEGMENT):
-        if segment + SEGMENT < end:
-            _list_runs(op, work.runs, kv_head, piece, segment, kv_head, piece, segment + SEGMENT)
-        else:
-            upcoming = op.pieces + (task + 1) % pieces * PIECE
-            head, start = (task + 1) // pieces, _span_seen(op, upcoming)[0] // SEGMENT * SEGMENT
-            _list_runs(op, work.runs, kv_head, piece, segment, head, upcoming, start)
+    for segment in range(begin // _SEGMENT_BLOCKS * SEGMENT, end * BLOCK, SEGMENT):
+        _list_runs(op, work.runs, task, pieces, segment)
         for tile in range(tiles):
             top, bottom = even_share(queries, tiles, tile)
             x = op.queries + (kv_head * op.head_stride + (first_row * op.group + top) * op.size)
-            _attend_segment(op, work, x, top, bottom, first_position - segment, padded)
+            _attend_segment(op, work, x, top, bottom, first_position - segment, tile, tiles)
 
     for query in range(queries):
         row, head = first_row + query // op.group, kv_head * op.group + query % op.group
@@ -174,132 +170,141 @@ def attend(op: Attend, task: int, pieces: int, work: Workspace) -> None:
 
 
 @kernel
-def _span_seen(op: Attend, piece: I32) -> tuple[int, int]:
-    return max(0, op.positions[piece[0]] + 1 - op.window), op.positions[piece[1] - 1] + 1
+def _blocks_seen(op: Attend, piece: I32) -> tuple[int, int]:
+    begin = max(0, op.positions[piece[0]] + 1 - op.window)
+    return begin // BLOCK, op.positions[piece[1] - 1] // BLOCK + 1
 
 
 @kernel
-def _keys_at(op: Attend, kv_head: int, piece: I32, position: int) -> int:
-    """The offset of the keys' block that holds `position`, or of the nearest that the piece sees."""
-    begin, end = _span_seen(op, piece)
-    block = op.tables[piece[2] + min(max(position, begin), end - 1) // BLOCK]
-    return block * op.block_stride + kv_head * 2 * BLOCK * op.size
-
-
-@kernel
-def _list_runs(
-    op: Attend,
-    runs: I64,
-    kv_head: int,
-    piece: I32,
-    segment: int,
-    next_head: int,
-    next_piece: I32,
-    next_segment: int,
-) -> None:
+def _list_runs(op: Attend, runs: I64, task: int, pieces: int, segment: int) -> None:
     """Describe a segment to the tile: its keys by panel, then its values by panel and block.
 
-    Reading keys prefetches their values, and reading values the next segment's keys.
+    Each block prefetches a later one, which near the end belongs to the next task.
     """
     pack, to_values = pack_of(op.cache), BLOCK * op.size
-    for panel in range(_KEY_RUNS):
-        run = runs + panel * RUN
-        for half in range(2):
-            position = panel * PANEL + half * HALF_PANEL
-            keys, slot = _keys_at(op, kv_head, piece, segment + position), position % BLOCK
-            run[half], run[2 + half] = keys + slot * pack, keys + to_values + slot * op.size
+    piece, upcoming = op.pieces + task % pieces * PIECE, op.pieces + (task + 1) % pieces * PIECE
+    head, next_head = task // pieces * 2 * to_values, (task + 1) // pieces * 2 * to_values
+    (begin, end), (next_begin, next_end) = _blocks_seen(op, piece), _blocks_seen(op, upcoming)
+    distance = min(_SEGMENT_BLOCKS, end - begin)
     for block in range(_SEGMENT_BLOCKS):
-        values = _keys_at(op, kv_head, piece, segment + block * BLOCK) + to_values
-        upcoming = _keys_at(op, next_head, next_piece, next_segment + block * BLOCK)
+        # A block that the piece does not see is masked, so any other can stand in for it.
+        index = min(max(segment // BLOCK + block, begin), end - 1)
+        keys = op.tables[piece[2] + index] * op.block_stride + head
+        if index + distance < end:
+            ahead = op.tables[piece[2] + index + distance] * op.block_stride + head
+        else:
+            index = min(next_begin + index + distance - end, next_end - 1)
+            ahead = op.tables[upcoming[2] + index] * op.block_stride + next_head
+        for slot in range(0, BLOCK, HALF_PANEL):
+            half = (block * BLOCK + slot) // HALF_PANEL
+            run = runs + (half // 2 * RUN + half % 2)
+            run[0], run[2] = keys + slot * pack, ahead + slot * op.size
         for panel in range(count_parts(op.size, PANEL)):
-            left, ahead = values + panel * PANEL * pack, upcoming + panel * PANEL * BLOCK
+            left, later = (
+                keys + to_values + panel * PANEL * pack,
+                ahead + to_values + panel * PANEL * BLOCK,
+            )
             run = runs + (_KEY_RUNS + panel * _SEGMENT_BLOCKS + block) * RUN
-            set_run(run, left, left + HALF_PANEL * pack, ahead, ahead + HALF_PANEL * BLOCK)
+            set_run(run, left, left + HALF_PANEL * pack, later, later + HALF_PANEL * BLOCK)
 
 
 @kernel
 def _attend_segment(
-    op: Attend, work: Workspace, x: Floats, top: int, bottom: int, position: int, padded: int
+    op: Attend,
+    work: Workspace,
+    x: Floats,
+    top: int,
+    bottom: int,
+    position: int,
+    tile: int,
+    tiles: int,
 ) -> None:
     """Merge one segment into queries `top:bottom`. `position`, query 0's, counts from its start."""
-    rows, pack = bottom - top, pack_of(op.cache)
+    rows, pack, padded = bottom - top, pack_of(op.cache), count_parts(op.size, PANEL) * PANEL
     begin = max(0, position + top // op.group + 1 - op.window)
     end = min(SEGMENT, position + (bottom - 1) // op.group + 1)
     if begin >= end:
         return
     begin = begin // BLOCK * BLOCK
-    pace = 64 if top == 0 else 0  # the first tile prefetches for all
-    scores, steps = work.scores + LANES, op.size // pack
+    scores, steps = work.scores, op.size // pack
     for panel in range(begin // PANEL, count_parts(end, PANEL)):
         multiply(
             scores + panel * PANEL, SCORES_STRIDE, False,
             x, op.size, rows, steps,
-            op.cache, work.runs + panel * RUN, steps, BLOCK * pack, pace,
+            op.cache, work.runs + panel * RUN, steps, BLOCK * pack, tile, tiles,
         )  # fmt: skip
 
+    # Each pass goes over all rows before the next begins, so that their latencies overlap.
+    scale, stop = splat(op.scale), count_parts(end, _PAIR) * _PAIR
     for row in range(rows):
         own_end = position + (top + row) // op.group + 1
-        work.segment_peaks[row], work.segment_masses[row] = _softmax(
-            work.weights + row * SCORES_STRIDE,
-            scores + row * SCORES_STRIDE,
-            op.scale,
-            begin,
-            end,
-            max(begin, own_end - op.window),
-            min(end, own_end),
-        )
+        own = scores + row * SCORES_STRIDE
+        _mask(own, begin, min(own_end - op.window, stop))
+        _mask(own, max(own_end, begin), stop)
+        work.segment_peaks[row] = lane_max(_peaks(own, begin, stop) * scale)
+    for row in range(rows):
+        offset, peak = row * SCORES_STRIDE, splat(work.segment_peaks[row])
+        masses = _weigh(work.weights + offset, scores + offset, begin, stop, scale, peak)
+        work.segment_masses[row] = lane_sum(masses)
 
     for panel in range(padded // PANEL):
         runs = work.runs + (_KEY_RUNS + panel * _SEGMENT_BLOCKS + begin // BLOCK) * RUN
         multiply(
             work.sums + panel * PANEL, padded, False,
             work.weights + begin, SCORES_STRIDE, rows, count_parts(end - begin, pack),
-            op.cache, runs, BLOCK // pack, op.size * pack, pace,
+            op.cache, runs, BLOCK // pack, op.size * pack, tile, tiles,
         )  # fmt: skip
 
-    for row in range(rows):
-        query = top + row
-        if work.segment_masses[row] == 0:
-            continue
-        peak = max(work.peaks[query], work.segment_peaks[row])
-        old = exp2(splat(work.peaks[query] - peak))
-        new = exp2(splat(work.segment_peaks[row] - peak))
-        mass = splat(work.masses[query]) * old + splat(work.segment_masses[row]) * new
-        work.peaks[query], work.masses[query] = peak, first_lane(mass)
-        output, sums = work.outputs + query * padded, work.sums + row * padded
-        for i in range(0, op.size, LANES):
-            store(output + i, multiply_add(load(sums + i), new, load(output + i) * old))
+    _merge(work, top, rows, op.size, padded)
 
 
 @kernel
-def _softmax(
-    weights: Floats, scores: F32, scale: float, begin: int, end: int, low: int, high: int
-) -> tuple[float, float]:
-    """Fill `weights[begin:end]`, with zeros outside `low:high`. Return their peak and sum."""
-    start, stop = low // LANES * LANES, count_parts(high, LANES) * LANES
-    if low >= high:
-        start = stop = begin
-    for i in range(begin, start, LANES):
-        store(weights + i, splat(0))
-    for i in range(stop, end, LANES):
-        store(weights + i, splat(0))
-    if low >= high:
-        return _NOTHING, 0.0
+def _mask(scores: F32, start: int, stop: int) -> None:
+    for i in range(start, stop, LANES):
+        store_first(scores + i, splat(-math.inf), stop - i)
 
-    if low != start:
-        store(scores + (low - LANES), splat(_NOTHING))
-    if high != stop:
-        store(scores + high, splat(_NOTHING))
-    peaks = splat(_NOTHING)
-    for i in range(start, stop, LANES):
-        peaks = maximum(load(scores + i), peaks)
-    scales, masses = splat(scale), splat(0)
-    shift = splat(0) - splat(lane_max(peaks)) * scales
-    for i in range(start, stop, LANES):
-        weight = _exp2_for(weights, multiply_add(load(scores + i), scales, shift))
-        masses = masses + weight
-        store(weights + i, weight)
-    return -first_lane(shift), lane_sum(masses)
+
+@kernel
+def _peaks(scores: F32, start: int, stop: int) -> Vector:
+    # A row that sees nothing here gets a peak so low that the merge gives it no weight.
+    even = odd = splat(_NOTHING)
+    for i in range(start, stop, _PAIR):
+        even, odd = maximum(load(scores + i), even), maximum(load(scores + i + LANES), odd)
+    return maximum(even, odd)
+
+
+@kernel
+def _weigh(
+    weights: Floats, scores: F32, start: int, stop: int, scale: Vector, peak: Vector
+) -> Vector:
+    masses, shift = splat(0), splat(0) - peak
+    for i in range(start, stop, _PAIR):
+        even = _exp2_for(weights, multiply_add(load(scores + i), scale, shift))
+        odd = _exp2_for(weights, multiply_add(load(scores + i + LANES), scale, shift))
+        store(weights + i, even)
+        store(weights + i + LANES, odd)
+        masses = masses + (even + odd)
+    return masses
+
+
+@kernel
+def _merge(work: Workspace, top: int, rows: int, size: int, padded: int) -> None:
+    """Add a segment's sums to the outputs so far, each scaled to the higher of their peaks."""
+    olds, news = work.segment_peaks, work.segment_masses  # their scales take these places
+    for i in range(0, rows, LANES):
+        before, segment = load(work.peaks + top + i), load(work.segment_peaks + i)
+        peak = maximum(before, segment)
+        old, new = exp2(before - peak), exp2(segment - peak)
+        mass = load(work.masses + top + i) * old + load(work.segment_masses + i) * new
+        store(olds + i, old)
+        store(news + i, new)
+        store_first(work.peaks + top + i, peak, rows - i)
+        store_first(work.masses + top + i, mass, rows - i)
+    for row in range(rows):
+        output, sums = work.outputs + (top + row) * padded, work.sums + row * padded
+        old, new = splat(olds[row]), splat(news[row])
+        for i in range(0, size, LANES):
+            store(output + i, multiply_add(load(sums + i), new, load(output + i) * old))
 
 
 @primitive

@@ -5,6 +5,7 @@ time and emits LLVM instructions in place: its `int`s and `float`s are LLVM valu
 `Value`s wrap them. Its annotations are its Numba signature.
 """
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator
@@ -88,6 +89,31 @@ def entry_point(function: Function) -> Function:
 def primitive(function: Function) -> Function:
     _register(function, function, None)
     return function
+
+
+def out_of_line(body: Function) -> Function:
+    """Emit a primitive that returns nothing as a function of its own, which is never inlined."""
+
+    @functools.wraps(body)
+    def emit_call(*arguments: Any) -> None:
+        caller = emit()
+        values = [it.value if isinstance(it, Value) else it for it in arguments]
+        name = ".".join(
+            [body.__name__, *(type(it).__name__ for it in arguments if isinstance(it, Value))]
+        )
+        if name not in caller.module.globals:
+            shape = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+            function = ir.Function(caller.module, shape, name)
+            function.linkage = "linkonce_odr"
+            function.attributes.add("noinline")
+            _builder.set(ir.IRBuilder(function.append_basic_block()))
+            pairs = zip(arguments, function.args, strict=True)
+            body(*(type(it)(own) if isinstance(it, Value) else own for it, own in pairs))
+            emit().ret_void()
+            _builder.set(caller)
+        caller.call(caller.module.globals[name], values)
+
+    return cast(Function, emit_call)
 
 
 def emit() -> ir.IRBuilder:

@@ -33,21 +33,19 @@ class Linear(NamedTuple):
 def linear(op: Linear, first: int, last: int, panel: int, sums: F32, run: I64) -> None:
     rows, pack = last - first, pack_of(op.weights)
     tiles, chunks = count_parts(rows, TILE_ROWS), count_parts(op.steps, _CHUNK_STEPS)
-    pace = count_parts(64, tiles)
     for chunk in range(chunks):
         begin, end = even_share(op.steps, chunks, chunk)
         steps = end - begin
         start, size = (panel * op.steps + begin) * PANEL * pack, steps * PANEL * pack
+        # What follows in memory is usually what this thread needs next.
+        set_run(run, start, start + HALF_PANEL * pack, start + size, start + size + size // 2)
         for tile in range(tiles):
             top, bottom = even_share(rows, tiles, tile)
-            # Between them the tiles prefetch what follows, which this thread usually needs next.
-            ahead = start + size + size // 2 * tile // tiles
-            set_run(run, start, start + HALF_PANEL * pack, ahead, ahead + size // 2)
             x = op.x + ((first + top) * op.x_stride + begin * pack)
             multiply(
                 sums + top * PANEL, PANEL, chunk > 0,
                 x, op.x_stride, bottom - top, steps,
-                op.weights, run, steps, PANEL * pack, pace,
+                op.weights, run, steps, PANEL * pack, tile, tiles,
             )  # fmt: skip
             if chunk == chunks - 1:
                 _finish(op, sums + top * PANEL, first + top, first + bottom, panel)

@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import Any, ClassVar, Self
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from paceline.kernels.cpu.compiler import FLOAT, INT32, INT64, Value, call, emit, primitive
 from paceline.kernels.cpu.target import BF16_DOT, FEATURES, LANES
-from paceline.kernels.cpu.vector import Vector, like
+from paceline.kernels.cpu.vector import WORDS, Vector, broadcast, like
 
 BYTE, INT16 = ir.IntType(8), ir.IntType(16)
 
@@ -155,8 +154,10 @@ def store_first(destination: Floats, x: Vector, count: int) -> None:
         with whole:
             destination.write(narrowed)
         with part:
-            spilled = cgutils.alloca_once_value(builder, narrowed)
-            cgutils.raw_memcpy(builder, destination.value, spilled, count, destination.size)
+            limit = broadcast(builder.trunc(count, INT32))
+            lanes = builder.icmp_signed("<", WORDS(list(range(LANES))), limit)
+            name = f"llvm.masked.store.v{LANES}{destination.element.intrinsic_name}.p0"
+            call(name, ir.VoidType(), narrowed, destination.to(narrowed.type), INT32(1), lanes)
 
 
 @primitive

@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from llvmlite import ir
 from numba.core import types
+from numba.core.types.containers import BaseTuple
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -42,7 +43,7 @@ def _read(typing: Any, record: Any, address: Any, stored: Any) -> Any:
         scalars.get(kind) or ValueType(pointers.get(kind, kind))
         for kind in record.instance_class.__annotations__.values()
     ]
-    result = types.BaseTuple.from_types(fields, record.instance_class)
+    result = BaseTuple.from_types(fields, record.instance_class)
 
     def lower(context: Any, builder: ir.IRBuilder, called: Any, values: list[Any]) -> Any:
         layout = context.get_value_type(result)

@@ -62,7 +62,7 @@ def sample(op: Sample, index: int, thread: int) -> None:
     if 0 < top_k < count:
         floor = _raise_floor(weights, count, floor, top_k, True, candidates)
     if top_p < 1:
-        goal = top_p * _measure(weights, count, floor, False)
+        goal = max(top_p * _measure(weights, count, floor, False), _LEAST)
         floor = _raise_floor(weights, count, floor, goal, False, candidates)
     mass = _measure(weights, count, floor, False) * settings[4]
     op.tokens[index] = _draw(weights, count, floor, mass)

@@ -12,12 +12,29 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from paceline.kernels.cpu.compiler import INT32, INT64, call, emit, kernel, primitive, tight_loop
+from paceline.kernels.cpu.compiler import (
+    INT32,
+    INT64,
+    call,
+    emit,
+    kernel,
+    out_of_line,
+    primitive,
+    tight_loop,
+)
 from paceline.kernels.cpu.pointer import BF16, F32, I64, BFloatType, Floats, load, prefetch, words
-from paceline.kernels.cpu.target import CACHE_LINE, HALF_PANEL, LANES, TILE_ROWS, TILE_VECTORS
-from paceline.kernels.cpu.vector import FLOATS, WORDS, Vector, broadcast, multiply_add, splat
+from paceline.kernels.cpu.target import (
+    CACHE_LINE,
+    FEATURES,
+    HALF_PANEL,
+    LANES,
+    TILE_ROWS,
+    TILE_VECTORS,
+)
+from paceline.kernels.cpu.vector import FLOATS, WORDS, Vector, broadcast, multiply_add
 
 RUN = 4
+_PAIRS, _DOT = ir.VectorType(BFloatType(), 2 * LANES), "llvm.x86.avx512bf16.dpbf16ps.512"
 
 
 @kernel
@@ -36,7 +53,8 @@ def count_parts(total: int, most: int) -> int:
     return (total + most - 1) // most
 
 
-@kernel
+@primitive
+@out_of_line  # so that it has every register to itself
 def multiply(
     sums: F32,
     sums_stride: int,
@@ -49,48 +67,18 @@ def multiply(
     runs: I64,
     run_steps: int,
     step_stride: int,
-    pace: int,
+    tile: int,
+    tiles: int,
 ) -> None:
     """Compute `sums[:rows, :PANEL]`, on top of what they hold if `resume`.
 
-    Each prefetch advances `pace / 64` as fast as its half of the matrix is consumed.
+    `tiles` calls read the same runs in turn, and each prefetches its share of what is ahead.
     """
-    _multiply(
-        sums,
-        sums_stride,
-        resume,
-        x,
-        x_stride,
-        rows,
-        steps,
-        base,
-        runs,
-        run_steps,
-        step_stride,
-        pace,
-    )
-
-
-@primitive
-def _multiply(
-    sums: F32,
-    sums_stride: int,
-    resume: bool,
-    x: Floats,
-    x_stride: int,
-    rows: int,
-    steps: int,
-    base: Floats,
-    runs: I64,
-    run_steps: int,
-    step_stride: int,
-    pace: int,
-) -> None:
     builder = emit()
-    builder.function.attributes.add("noinline")  # so that it has every register to itself
     half_step = HALF_PANEL * base.pack
     lines = max(1, half_step * base.size // CACHE_LINE)  # prefetches a step, for each half
-    ahead_stride = builder.sdiv(builder.mul(pace, INT64(half_step // lines)), INT64(64))
+    ahead_stride = builder.udiv(builder.add(tiles, INT64(half_step // lines - 1)), tiles)
+    skipped = builder.mul(builder.mul(ahead_stride, INT64(lines)), builder.mul(run_steps, tile))
 
     def emit_tile(height: int) -> None:
         homes = [
@@ -107,7 +95,10 @@ def _multiply(
             run = runs + builder.mul(index, INT64(RUN))
             left = builder.sub(steps, done)
             length = builder.select(builder.icmp_signed("<", left, run_steps), left, run_steps)
-            halves, aheads = [base + run[0], base + run[1]], [base + run[2], base + run[3]]
+            halves, aheads = (
+                [base + run[0], base + run[1]],
+                [base + skipped + run[i] for i in (2, 3)],
+            )
             with tight_loop(length) as step:
                 for line in range(lines):
                     turn = builder.add(builder.mul(step, INT64(lines)), INT64(line))
@@ -134,24 +125,27 @@ def _multiply(
 
 def _accumulate(totals: list[list[Any]], inputs: list[Floats], weights: list[Floats]) -> None:
     """One step: every row's inputs times every vector of weights."""
-    builder = emit()
-    if isinstance(inputs[0], BF16):
-        pairs = ir.VectorType(BFloatType(), 2 * LANES)
-        columns = [weight.read(pairs) for weight in weights]
-        for row, pair in zip(totals, inputs, strict=True):
-            both = builder.bitcast(broadcast(pair.read(INT32)), pairs)
-            for total, column in zip(row, columns, strict=True):
-                dot = "llvm.x86.avx512bf16.dpbf16ps.512"
-                builder.store(call(dot, FLOATS, builder.load(total), both, column), total)
-        return
-    for term in range(weights[0].pack):
-        columns = [_unpack(weight, term) for weight in weights]
+    builder, in_pairs = emit(), isinstance(inputs[0], BF16)
+    for term in range(1 if in_pairs else weights[0].pack):
+        columns = [it.read(_PAIRS) if in_pairs else _unpack(it, term).value for it in weights]
         for row, numbers in zip(totals, inputs, strict=True):
-            number = splat(numbers[term])
+            if in_pairs:
+                number = builder.bitcast(broadcast(numbers.read(INT32)), _PAIRS)
+            else:
+                number = broadcast(numbers[term])
             for total, column in zip(row, columns, strict=True):
-                builder.store(
-                    multiply_add(number, column, Vector(builder.load(total))).value, total
-                )
+                if in_pairs:
+                    result = call(_DOT, FLOATS, builder.load(total), number, column)
+                else:
+                    result = multiply_add(*map(Vector, (number, column, builder.load(total)))).value
+                builder.store(_pin(result), total)
+
+
+def _pin(vector: Any) -> Any:
+    """Keep this result in program order. LLVM would load all rows' inputs first, and spill."""
+    register = "w" if "neon" in FEATURES else "v"
+    signature = ir.FunctionType(FLOATS, [FLOATS])
+    return emit().asm(signature, "", f"={register},0,~{{memory}}", [vector], side_effect=True)
 
 
 def _unpack(weight: Floats, term: int) -> Vector:

@@ -1,0 +1,14 @@
+import pytest
+import tiny
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # as in a replica
+
+
+@pytest.fixture(scope="session")
+def random_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("random")
+    return tiny.save_random(folder, dtype=torch.bfloat16, max_position_embeddings=32768)

@@ -1,0 +1,117 @@
+"""Every family against `transformers`."""
+
+import json
+from pydoc_data.topics import topics
+
+import pytest
+import tiny
+import torch
+import transformers
+from engines import cpu_engine, random_prompt, request, run
+from servers import SMOL_135M, SMOL_360M
+
+from paceline.engine.loader import load_engine
+from paceline.kernels.reference import ReferenceOps
+from paceline.models.hub import locate
+from paceline.protocol import EngineOptions
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **parameters}}
+
+
+ORIGINAL = {"original_max_position_embeddings": 256}
+SOME_WINDOWS = {"use_sliding_window": True, "sliding_window": 40, "num_hidden_layers": 5}
+MODELS = {
+    "llama": {"shard": "100KB"},
+    "llama, tied and biased": {
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
+    "llama, odd sizes": {"hidden_size": 75, "intermediate_size": 51, "head_dim": 10}
+    | {"num_attention_heads": 5, "num_key_value_heads": 5},
+    "llama3 rope": rope(
+        "llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL
+    ),
+    "linear rope": rope("linear", factor=2.0),
+    "dynamic rope": rope("dynamic", factor=2.0),
+    "mistral": {"family": "mistral", "sliding_window": None},
+    "mistral, window": {"family": "mistral", "sliding_window": 32},
+    "ministral": {"family": "ministral", "sliding_window": 20, "head_dim": 16}
+    | {"layer_types": ["full_attention", "sliding_attention"]},
+    "qwen2": {"family": "qwen2", "tie_word_embeddings": True},
+    "qwen2, yarn": {"family": "qwen2", **rope("yarn", factor=4.0, **ORIGINAL)},
+    "qwen2, some windows": {"family": "qwen2", "max_window_layers": 2, **SOME_WINDOWS},
+    "qwen3": {"family": "qwen3", "head_dim": 128},
+}
+PROMPT = random_prompt(400)
+
+
+def reference_logprobs(folder, tokens, dtype=torch.float32):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    with torch.inference_mode():
+        logprobs = model(torch.tensor([tokens])).logits[0, :-1].float().log_softmax(-1)
+    return logprobs[range(len(tokens) - 1), tokens[1:]]
+
+
+def generate(engine, prompt):
+    """A prompt and an answer to it, and the logprobs of all but the first of those tokens."""
+    (result,) = run(engine, [request(0, prompt, 24, logprobs=0, prompt_logprobs=0)], 150)
+    scores = [it.chosen for it in result.prompt_logprobs + result.logprobs]
+    return prompt + result.tokens, torch.tensor(scores)
+
+
+def assert_matches(folder, engine, tolerance=2e-4):
+    tokens, logprobs = generate(engine, PROMPT)
+    torch.testing.assert_close(logprobs, reference_logprobs(folder, tokens), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_tiny_model_matches_on_both_back_ends(name, tmp_path):
+    folder = tiny.save_random(tmp_path, **MODELS[name])
+    with cpu_engine(folder) as engine:
+        assert_matches(folder, engine)
+    assert_matches(folder, load_engine(folder, EngineOptions(), ops=ReferenceOps(torch.float32)))
+
+
+@pytest.mark.parametrize(
+    ("saved", "flag", "used", "tolerance"),
+    [
+        (torch.float16, "auto", "float16", 0.02),
+        (torch.bfloat16, "auto", "bfloat16", 0.15),
+        (torch.bfloat16, "float32", "float32", 2e-4),
+        (torch.float32, "float16", "float16", 0.03),
+    ],
+)
+def test_dtypes(saved, flag, used, tolerance, tmp_path):
+    folder = tiny.save_random(tmp_path, dtype=saved)
+    with cpu_engine(folder, dtype=flag) as engine:
+        assert engine.facts.dtype == used
+        assert_matches(folder, engine, tolerance)
+
+
+def test_yarn_added_as_qwens_model_cards_say(tmp_path):
+    folder = tiny.save_random(tmp_path, "qwen2", max_position_embeddings=256)
+    config = json.loads((folder / "config.json").read_text())
+    del config["rope_parameters"]
+    config |= {"rope_theta": 1e6, "rope_scaling": {"type": "yarn", "factor": 4.0, **ORIGINAL}}
+    (folder / "config.json").write_text(json.dumps(config))
+    with cpu_engine(folder) as engine:
+        assert engine.facts.max_model_len == 1024
+        assert_matches(folder, engine)
+
+
+@pytest.mark.parametrize("name", [SMOL_135M, SMOL_360M])
+def test_real_weights_are_as_close_to_fp32_as_transformers_own_bf16(name):
+    folder = locate(name, None, False)
+    prompt = transformers.AutoTokenizer.from_pretrained(folder).encode(topics["types"][:3000])[:400]
+    with cpu_engine(folder) as engine:
+        tokens, ours = generate(engine, prompt)
+    exact = reference_logprobs(folder, tokens)
+    our_error = (ours - exact).abs()
+    their_error = (reference_logprobs(folder, tokens, torch.bfloat16) - exact).abs()
+    print(f"mean {our_error.mean():.4f} and {their_error.mean():.4f}")
+    print(f"largest {our_error.max():.4f} and {their_error.max():.4f}")
+    assert our_error.mean() <= their_error.mean()
+    assert our_error.max() <= their_error.max()

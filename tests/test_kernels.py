@@ -1,0 +1,139 @@
+"""Each CPU kernel against the PyTorch reference. test_targets.py runs this for other processors."""
+
+import numpy as np
+import pytest
+import torch
+
+from paceline.kernels.cpu.ops import CpuOps
+from paceline.kernels.ops import Attention, Batch, Draws, KVCache, Norm
+from paceline.kernels.reference import ReferenceOps
+from paceline.kv.keys import BLOCK_TOKENS, blocks_for
+from paceline.memory import SharedMemory
+
+ROWS = 700
+TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 3e-3, torch.float32: 1e-4}
+
+
+@pytest.fixture(params=TOLERANCE, ids=str)
+def both(request):
+    torch.manual_seed(0)
+    fast = CpuOps(request.param, 2, ROWS, 64 << 20)
+    yield fast, ReferenceOps(request.param)
+    fast.close()
+
+
+def batch_of(spans, tables=None, outputs=()):
+    """`spans` are ranges of positions. A row's token is its number in the batch."""
+    positions = [position for span in spans for position in span]
+    tables = tables or [[0]] * len(spans)
+    fields = [
+        range(len(positions)),
+        positions,
+        np.cumsum([0, *map(len, spans)]),
+        [[block for table in tables for block in table]],
+        np.cumsum([0, *map(len, tables)])[:-1],
+        outputs,
+    ]
+    return Batch(*(np.array(field, np.int32) for field in fields))
+
+
+def assert_same(both, build, batches):
+    """`build(ops)` returns a model."""
+    fast, reference = (ops.capture(build(ops)) for ops in both)
+    tolerance = TOLERANCE[both[0].dtype]
+    for batch in batches:
+        torch.testing.assert_close(fast(batch), reference(batch), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize(("inputs", "middle"), [(1, 1), (7, 33), (64, 64), (130, 191), (2311, 80)])
+def test_embedding_norm_and_linear_layers(both, inputs, middle):
+    table, norm = torch.randn(ROWS, inputs), Norm(torch.rand(inputs) + 0.5, 1e-5)
+    gate, up = torch.randn(2, middle, inputs) / inputs**0.5
+    down, bias = torch.randn(inputs, middle) / middle**0.5, torch.randn(2 * middle)
+
+    def build(ops):
+        embeddings, gated = ops.matrix([table]), ops.gated_matrix(gate, up, bias)
+        first, second = ops.matrix([down]), ops.matrix([gate, up], bias)
+
+        def model(batch):
+            x = ops.embed(embeddings, batch)
+            x = ops.linear(ops.gated_linear(ops.rms_norm(x, norm), gated), first, add_to=x)
+            return ops.linear(ops.rms_norm(ops.output_rows(x, batch), norm), second)
+
+        return model
+
+    sizes = [*range(1, 8), 32, 401]
+    assert_same(both, build, [batch_of([range(n)], outputs=range(n)[::-1]) for n in sizes])
+
+
+def test_the_activation_takes_extreme_inputs(both):
+    gate = torch.tensor([-1e4, -100, -10, -1e-4, 0, 10, 100, 1e4])[:, None]
+
+    def build(ops):
+        table, out = ops.matrix([torch.ones(1, 1)]), ops.matrix([torch.eye(8)])
+        gated, norm = ops.gated_matrix(gate, torch.ones(8, 1)), Norm(torch.ones(1), 0)
+        return lambda batch: ops.linear(
+            ops.gated_linear(ops.rms_norm(ops.embed(table, batch), norm), gated), out
+        )
+
+    assert_same(both, build, [batch_of([range(1)])])
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window", "normed"),
+    [
+        (15, 5, 64, None, False),
+        (4, 4, 128, 300, True),
+        (7, 1, 80, 33, False),
+        (2, 1, 256, None, True),
+        (6, 3, 96, 1, False),
+        (4, 2, 6, None, True),
+    ],
+)
+def test_paged_attention(both, heads, kv_heads, size, window, normed):
+    table, angles = torch.randn(ROWS, (heads + 2 * kv_heads) * size), torch.randn(1200, size // 2)
+    rotary = torch.stack([angles.cos(), angles.sin()], 1)
+    norms = [Norm(torch.rand(size) + 0.5, 1e-6) if normed else None for _ in range(2)]
+    stride, blocks = 2 * kv_heads * 2 * BLOCK_TOKENS * size * both[0].dtype.itemsize, 120
+
+    def build(ops):
+        cache = KVCache(SharedMemory("test", (blocks + 1) * stride), blocks, stride, BLOCK_TOKENS)
+        cache.memory.bytes.fill(0xFF)  # NaN, which nothing may read
+        layer = Attention(heads, kv_heads, size, size**-0.5, window, rotary, *norms, cache, 0, 1)
+        qkv, out = ops.matrix([table]), ops.matrix([torch.eye(heads * size)])
+        return lambda batch: ops.linear(ops.attention(ops.embed(qkv, batch), layer, batch), out)
+
+    scattered = torch.randperm(blocks).view(3, -1).tolist()
+    batches, lengths = [], [0, 0, 0]
+    for counts in [(1, 31, 600), (1, 1, 1), (255, 1, 423), (1, 224, 1), (3, 1, 1)]:
+        spans = [range(at, at + count) for at, count in zip(lengths, counts, strict=True)]
+        lengths = [span.stop for span in spans]
+        tables = [own[: blocks_for(n)] for own, n in zip(scattered, lengths, strict=True)]
+        batches.append(batch_of(spans, tables))
+    assert_same(both, build, batches)
+
+
+def sample_both(both, logits, settings):
+    draws = Draws(np.arange(len(logits), dtype=np.int32), np.array(settings, np.float32))
+    for ops in both:
+        table = ops.matrix([torch.zeros_like(logits)])
+        forward = ops.capture(lambda batch, ops=ops, table=table: ops.embed(table, batch))
+        yield ops.sample(forward(batch_of([range(len(logits))])).copy_(logits), draws)
+
+
+@pytest.mark.parametrize("vocabulary", [1, 37, 5000])
+def test_sampling(both, vocabulary):
+    random = np.random.default_rng(0)
+    logits = torch.randn(600, vocabulary) * torch.rand(600, 1) * 6
+    logits[::3] = logits[::3].round()  # ties
+    logits[::5, 1::2] = -torch.inf
+    choices = [0, 0.1, 0.8, 1, 5], [0, 0, 0.05, 1], [0, 0, 1, 20, 9999], [1, 1, 0.947, 0.31, 0]
+    settings = [[*map(random.choice, choices), random.random()] for _ in logits]
+    fast, reference = sample_both(both, logits, settings)
+    assert sum(a != b for a, b in zip(fast, reference, strict=True)) <= 2  # on a rounding edge
+
+
+def test_sampling_refuses_rows_that_are_no_distribution(both):
+    logits = torch.tensor([[0, torch.nan], [-torch.inf, -torch.inf], [0, torch.inf], [0, 1]])
+    for tokens in sample_both(both, logits, [[0, 0, 0, 1, 0.5]] * 4):
+        assert tokens == [-1, -1, -1, 1]

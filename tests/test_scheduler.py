@@ -1,0 +1,168 @@
+"""The scheduler and the pool, with no weights: a block's content is the tokens that made it."""
+
+import random
+from collections import Counter
+
+import pytest
+from engines import request
+from hypothesis import given
+from hypothesis import strategies as st
+
+from paceline.engine.scheduler import MAX_CHUNK, Scheduler
+from paceline.engine.sequence import Sequence
+from paceline.kv.groups import LayerGroups, first_needed, peak_blocks, resume_point
+from paceline.kv.keys import BLOCK_TOKENS, chain_root
+from paceline.kv.pool import BlockPool
+
+
+class Simulation:
+    def __init__(self, blocks, windows=(None,), max_running=64):
+        self.scheduler = Scheduler(BlockPool(blocks), list(windows), max_running)
+        self.windows, self.memory, self.finished, self.computed = windows, {}, [], 0
+
+    def add(self, *arguments, **keywords):
+        self.scheduler.add(Sequence(request(*arguments, **keywords)))
+
+    def step(self, budget=128):
+        plan = self.scheduler.schedule(budget)
+        assert plan or not (self.scheduler.running or self.scheduler.waiting), "stuck"
+        for sequence, count in plan.items():
+            assert count > 0
+            self._compute(sequence, count)
+        for sequence, count in plan.items():
+            self.scheduler.advance(sequence, count)
+            if not sequence.uncomputed and sequence.append(sum(sequence.tokens) % 7):
+                self.scheduler.remove(sequence.id)
+                self.finished.append(sequence)
+        self.computed += sum(plan.values())
+        return plan
+
+    def drain(self):
+        for _ in range(100_000):
+            if not self.step():
+                assert self.scheduler.pool.in_use == 0
+                return
+        raise AssertionError("it never ends")
+
+    def _compute(self, sequence, count):
+        start, prefixes = sequence.computed, [hash(sequence.root)]
+        for token in sequence.tokens[: start + count]:
+            prefixes.append(hash((prefixes[-1], token)))
+        for group, (window, table) in enumerate(zip(self.windows, sequence.tables, strict=True)):
+            for position in range(first_needed(window, start) * BLOCK_TOKENS, start + count):
+                place = table[position // BLOCK_TOKENS], position % BLOCK_TOKENS
+                if position >= start:
+                    self.memory[place] = group, prefixes[position + 1]
+                assert self.memory[place] == (group, prefixes[position + 1])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_traffic_reads_only_its_own_prefix_and_leaks_nothing(seed):
+    rng = random.Random(seed)
+    windows = rng.choice([(None,), (40,), (None, 1, 100)])
+    blocks = peak_blocks(windows, 900, MAX_CHUNK) + rng.choice([0, 5, 200])
+    simulation, cancelled = Simulation(blocks, windows, rng.choice([1, 4, 64])), set()
+    stems = [rng.choices(range(7), k=800) for _ in range(2)]
+    for number in range(30):
+        prompt = rng.choice(stems)[: rng.randrange(800)] + rng.choices(
+            range(7), k=rng.randint(1, 50)
+        )
+        simulation.add(
+            number, prompt, rng.randint(1, 50), rng.choice([b"a", b"b"]), rng.choice("xy")
+        )
+        for _ in range(rng.randrange(4)):
+            simulation.step(rng.choice([1, 33, MAX_CHUNK]))
+        if rng.random() < 0.2:
+            cancelled.add(victim := rng.randint(0, number))
+            simulation.scheduler.remove(victim)
+    simulation.drain()
+    assert {sequence.id for sequence in simulation.finished} | cancelled == set(range(30))
+
+
+def test_a_long_prompt_stops_neither_streams_nor_short_prompts():
+    simulation = Simulation(1000)
+    simulation.add(0, [1], 500)
+    simulation.step()
+    simulation.add(1, [1] * 4000, 1)
+    for number in range(2, 12):
+        simulation.add(number, [number] * 40, 2)
+    while 1 not in [sequence.id for sequence in simulation.finished]:
+        plan = {sequence.id: count for sequence, count in simulation.step(128).items()}
+        assert plan[0] == 1
+        assert plan[1] > 0
+        assert sum(plan.values()) <= 128
+    assert [sequence.id for sequence in simulation.finished] == [*range(2, 12), 1]
+
+
+def test_small_prompts_pass_one_that_does_not_fit_but_not_for_ever():
+    simulation = Simulation(40)
+    simulation.add(0, [1] * 300, 20)
+    simulation.step()
+    simulation.add(1, [2] * 1270, 1)
+    for number in range(2, 200):
+        simulation.add(number, [number] * 20, 5)
+        simulation.step()
+    order = [sequence.id for sequence in simulation.finished]
+    assert 10 < order.index(1) < 50
+
+
+def test_a_burst_on_one_prefix_computes_it_once():
+    simulation = Simulation(1000)
+    for number in range(8):
+        simulation.add(number, [1] * 640 + [number] * 10, 1)
+    simulation.drain()
+    assert simulation.computed == 640 + 8 * 10
+    assert Counter(sequence.cached_tokens for sequence in simulation.finished) == {0: 1, 640: 7}
+
+
+def test_tenants_take_turns():
+    simulation = Simulation(1000, max_running=4)
+    for number in range(44):
+        simulation.add(number, [number], 3, tenant="hog" if number < 40 else "other")
+    simulation.drain()
+    assert Counter(sequence.tenant for sequence in simulation.finished[:8]) == {
+        "hog": 4,
+        "other": 4,
+    }
+
+
+def test_a_window_holds_only_the_blocks_that_it_needs():
+    simulation = Simulation(1000, (64,))
+    simulation.add(0, [1] * 2000, 100)
+    while simulation.step():
+        assert simulation.scheduler.pool.in_use <= 3
+
+
+def test_a_prefix_is_evicted_from_its_end():
+    simulation = Simulation(8)
+    for number, prompt in enumerate([[1] * 161, [2] * 150, [1] * 161]):
+        simulation.add(number, prompt, 1)
+        simulation.drain()
+    assert simulation.finished[-1].cached_tokens == 3 * BLOCK_TOKENS
+
+
+@given(st.lists(st.sampled_from([None, 1, 32, 33, 70]), min_size=1, max_size=3), st.randoms())
+def test_the_resume_point_is_the_furthest_that_works(windows, rng):
+    present = [[rng.random() < 0.8 for _ in range(12)] for _ in windows]
+    workable = [
+        point
+        for point in range(13)
+        if all(
+            all(blocks[first_needed(window, point * BLOCK_TOKENS) : point])
+            for window, blocks in zip(windows, present, strict=True)
+        )
+    ]
+    assert resume_point(windows, 12, lambda group, index: present[group][index]) == max(workable)
+
+
+@given(st.lists(st.sampled_from([None, 8, 16]), min_size=1, max_size=40))
+def test_every_layer_has_its_own_place_in_a_group_of_its_window(windows):
+    groups = LayerGroups(windows)
+    assert len(set(groups.places)) == len(windows)
+    assert [groups.windows[group] for group, _ in groups.places] == windows
+    assert all(slot < groups.layers_per_block for _, slot in groups.places)
+
+
+def test_roots_do_not_run_together():
+    scopes = [("ab", "c"), ("a", "bc"), ("abc", None), ("abc", ""), ("", "abc")]
+    assert len({chain_root(b"model", *scope) for scope in scopes}) == len(scopes)

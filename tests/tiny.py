@@ -1,0 +1,81 @@
+"""Tiny models, saved as a user's would be."""
+
+from itertools import pairwise
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+BOS, EOS = 0, 1
+OWL = "🦉".encode()
+# Tokens of several bytes. Nothing merges into them, so only a model can say them.
+WORDS = [b"go", b" HA", OWL[:2], OWL[2:], OWL[1:], "語".encode()]
+VOCABULARY = 2 + 256 + len(WORDS)
+
+
+def token(data):
+    return 2 + data[0] if len(data) == 1 else 258 + WORDS.index(data)
+
+
+def spell(data):
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
+    hidden = [byte for byte in range(256) if byte not in printable]
+    return "".join(chr(256 + hidden.index(byte) if byte in hidden else byte) for byte in data)
+
+
+def save_tokenizer(folder):
+    pieces = ["<s>", "</s>", *(spell([byte]) for byte in range(256)), *map(spell, WORDS)]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", BOS)])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+
+
+def build(family, **settings):
+    defaults = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    }
+    config = transformers.AutoConfig.for_model(family, **defaults | settings)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def save_random(folder, family="llama", dtype=torch.float32, shard="1GB", seed=0, **settings):
+    torch.manual_seed(seed)
+    model = build(family, **settings)
+    for name, weight in model.named_parameters():  # the library starts biases and norms flat
+        spread = weight.shape[-1] ** -0.5 * 1.5 if weight.dim() == 2 else 0.3
+        weight.data.normal_("norm" in name, spread)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    save_tokenizer(folder)
+    return folder
+
+
+def save_scripted(folder, scripts):
+    """A model that follows each token of a script with the next, and any other with the end."""
+    model = build("llama", hidden_size=VOCABULARY, num_hidden_layers=1)
+    following = dict.fromkeys(range(VOCABULARY), EOS)
+    for script in scripts:
+        following.update(pairwise(map(token, script)))
+    for name, weight in model.named_parameters():
+        weight.data.fill_("norm" in name)
+    model.model.embed_tokens.weight.data = torch.eye(VOCABULARY)
+    for before, after in following.items():
+        model.lm_head.weight.data[after, before] = 3
+    model.save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
