@@ -17,6 +17,8 @@ from client import GREEDY, SAMPLED, Client
 from servers import Server
 from workloads import UNITS, WORKLOADS
 
+SETTLE_SECONDS = 3  # of idleness before each timed run
+
 
 async def measure(servers, arguments):
     figures = defaultdict(lambda: defaultdict(list))
@@ -35,6 +37,7 @@ async def measure(servers, arguments):
         for workload in arguments.workloads:
             for name, server in servers.items():
                 server.signal(signal.SIGCONT)
+                await asyncio.sleep(SETTLE_SECONDS)
                 seed = f"{arguments.seed} {turn} {workload}"
                 async with Client(server.port, arguments.model, seed, sampling) as client:
                     record(workload, name, await WORKLOADS[workload](client))

@@ -47,7 +47,7 @@ class SharedMemory:
         access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
         if _libc.mmap(self.address, size, access, flags, self.file.fileno(), 0) != self.address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        self._committed = 0
+        self.committed = 0
 
     def commit(self, size: int) -> None:
         """Back the first `size` bytes with huge pages. Call it before first writing to them.
@@ -55,7 +55,7 @@ class SharedMemory:
         Most systems give shared memory no huge pages unless asked in this way. A refusal only
         leaves small pages, so the result is not checked.
         """
-        while self._committed < size:
-            self.bytes[self._committed] = 0  # the kernel collapses no wholly empty range
-            _libc.madvise(self.address + self._committed, HUGE_PAGE, _MADV_COLLAPSE)
-            self._committed += HUGE_PAGE
+        while self.committed < size:
+            self.bytes[self.committed] = 0  # the kernel collapses no wholly empty range
+            _libc.madvise(self.address + self.committed, HUGE_PAGE, _MADV_COLLAPSE)
+            self.committed += HUGE_PAGE

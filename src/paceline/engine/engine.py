@@ -31,6 +31,10 @@ class Engine:
     def cancel(self, sequence_id: int) -> None:
         self.scheduler.remove(sequence_id)
 
+    def use_idle_moment(self) -> bool:
+        """Do a few milliseconds of work that a later step is spared. False if there is none."""
+        return self.runner.prepare(self.scheduler.pool.touched)
+
     def step(self, budget: int | None = None) -> Report:
         """Compute `budget` tokens or, by default, as many as fit a step's time."""
         scheduler, started = self.scheduler, time.perf_counter()

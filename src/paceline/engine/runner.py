@@ -10,10 +10,24 @@ from paceline.engine.scheduler import Plan
 from paceline.engine.sequence import Sequence
 from paceline.kernels.ops import Batch, Forward, Int32s, KVCache
 
+_HEADROOM_BLOCKS, _HEADROOM_BYTES = 512, 1 << 30
+
 
 class Runner:
     def __init__(self, forward: Forward, cache: KVCache) -> None:
         self._forward, self.cache = forward, cache
+
+    def prepare(self, touched_blocks: int) -> bool:
+        """Take a little of the memory that the next blocks will need. False if none is wanted.
+
+        A virtual machine can take seconds a gigabyte to hand over fresh pages.
+        """
+        memory, stride = self.cache.memory, self.cache.block_stride
+        ahead = min(_HEADROOM_BLOCKS * stride, _HEADROOM_BYTES)
+        if memory.committed >= min(touched_blocks * stride + ahead, self.cache.blocks * stride):
+            return False
+        memory.commit(memory.committed + 1)
+        return True
 
     def run(self, plan: Plan, touched_blocks: int) -> tuple[torch.Tensor, dict[Sequence, range]]:
         """Return logits, and each sequence's rows of them, which end at its last planned token."""

@@ -4,6 +4,7 @@ import gc
 import time
 from array import array
 from pathlib import Path
+from queue import Empty
 
 import torch
 
@@ -14,6 +15,7 @@ from paceline.protocol import Cancel, Failed, Load, Loading, Sampling, Submit
 from paceline.replica.link import GatewayLink
 
 _PROGRESS_SECONDS = 0.1
+_IDLE_SECONDS = 1
 
 
 def run(link: GatewayLink) -> None:
@@ -27,7 +29,7 @@ def run(link: GatewayLink) -> None:
     link.send(engine.facts)
     while True:
         if not engine.has_work:
-            _handle(engine, link.inbox.get())
+            _handle(engine, _await_message(engine, link))
         while not link.inbox.empty():
             _handle(engine, link.inbox.get())
         link.send(engine.step())
@@ -50,6 +52,15 @@ def _load(link: GatewayLink, order: Load) -> Engine:
     engine.step()
     gc.freeze()
     return engine
+
+
+def _await_message(engine: Engine, link: GatewayLink) -> object:
+    try:
+        return link.inbox.get(timeout=_IDLE_SECONDS)
+    except Empty:
+        while link.inbox.empty() and engine.use_idle_moment():
+            pass
+        return link.inbox.get()
 
 
 def _handle(engine: Engine, message: object) -> None:
