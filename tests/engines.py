@@ -7,6 +7,7 @@ from array import array
 import tiny
 
 from paceline.engine.loader import load_engine
+from paceline.engine.sequence import Sequence
 from paceline.protocol import EngineOptions, Output, Sampling, Submit
 
 
@@ -32,7 +33,7 @@ def run(engine, requests, budget=None):
     """Each request's outputs, joined into one."""
     results = {it.id: Output(it.id, []) for it in requests}
     for it in requests:
-        engine.submit(it)
+        engine.scheduler.add(Sequence(it))
     while engine.has_work:
         for output in engine.step(budget).outputs:
             result = results[output.id]

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from paceline.kernels.cpu.ops import CpuOps
-from paceline.kernels.ops import Attention, Batch, Draws, KVCache, Norm
+from paceline.kernels.ops import Attention, Batch, Draws, KVCache, Norm, WeightSpace
 from paceline.kernels.reference import ReferenceOps
 from paceline.kv.keys import BLOCK_TOKENS, blocks_for
-from paceline.memory import SharedMemory
+from paceline.memory import SharedMemory, anonymous_file
 
 ROWS = 700
 TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 3e-3, torch.float32: 1e-4}
@@ -17,7 +17,9 @@ TOLERANCE = {torch.bfloat16: 3e-2, torch.float16: 3e-3, torch.float32: 1e-4}
 @pytest.fixture(params=TOLERANCE, ids=str)
 def both(request):
     torch.manual_seed(0)
-    fast = CpuOps(request.param, 2, ROWS, 64 << 20)
+    fast = CpuOps(
+        request.param, 2, ROWS, WeightSpace(SharedMemory(anonymous_file("test"), 64 << 20))
+    )
     yield fast, ReferenceOps(request.param)
     fast.close()
 
@@ -97,7 +99,12 @@ def test_paged_attention(both, heads, kv_heads, size, window, normed):
     stride, blocks = 2 * kv_heads * 2 * BLOCK_TOKENS * size * both[0].dtype.itemsize, 120
 
     def build(ops):
-        cache = KVCache(SharedMemory("test", (blocks + 1) * stride), blocks, stride, BLOCK_TOKENS)
+        cache = KVCache(
+            SharedMemory(anonymous_file("test"), (blocks + 1) * stride),
+            blocks,
+            stride,
+            BLOCK_TOKENS,
+        )
         cache.memory.bytes.fill(0xFF)  # NaN, which nothing may read
         layer = Attention(heads, kv_heads, size, size**-0.5, window, rotary, *norms, cache, 0, 1)
         qkv, out = ops.matrix([table]), ops.matrix([torch.eye(heads * size)])

@@ -46,8 +46,8 @@ def available_memory(root: Path = ROOT) -> int:
     return available
 
 
-def require_memory(size: int, purpose: str) -> None:
-    if size + _WORKING_MEMORY > (available := available_memory()):
+def require_memory(size: int, purpose: str, available: int) -> None:
+    if size + _WORKING_MEMORY > available:
         raise StartupError(
             f"not enough memory: {purpose} need {format_size(size + _WORKING_MEMORY)}, "
             f"and {format_size(available)} is available"

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,18 +35,24 @@ def private_bytes(size: int) -> NDArray[np.uint8]:
     return whole[start : start + size]
 
 
-class SharedMemory:
-    """A memfd and its mapping. Nothing names it, so it is freed with its last process."""
+def anonymous_file(name: str) -> BinaryIO:
+    """Memory with no path, which is freed with the last process that has it open or mapped."""
+    return os.fdopen(os.memfd_create(f"paceline-{name}"), "r+b", 0)
 
-    def __init__(self, name: str, size: int) -> None:
-        size = round_up(size, HUGE_PAGE)
-        self.file = os.fdopen(os.memfd_create(f"paceline-{name}"), "r+b", 0)
-        self.file.truncate(size)
+
+class SharedMemory:
+    """A mapping of an anonymous file, which grows to `size` if it is shorter."""
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self.file, size = file, round_up(size, HUGE_PAGE)
+        if os.fstat(file.fileno()).st_size < size:
+            file.truncate(size)
         # Huge pages need an aligned address, which only a fixed mapping can promise.
         self.bytes = private_bytes(size)
         self.address: int = self.bytes.ctypes.data
-        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
-        if _libc.mmap(self.address, size, access, flags, self.file.fileno(), 0) != self.address:
+        access = mmap.PROT_READ | (mmap.PROT_WRITE if file.writable() else 0)
+        flags = mmap.MAP_SHARED | _MAP_FIXED
+        if _libc.mmap(self.address, size, access, flags, file.fileno(), 0) != self.address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self.committed = 0
 
@@ -53,9 +60,9 @@ class SharedMemory:
         """Back the first `size` bytes with huge pages. Call it before first writing to them.
 
         Most systems give shared memory no huge pages unless asked in this way. A refusal only
-        leaves small pages, so the result is not checked.
+        leaves small pages, so the result is not checked. Threads may race here without harm.
         """
-        while self.committed < size:
-            self.bytes[self.committed] = 0  # the kernel collapses no wholly empty range
-            _libc.madvise(self.address + self.committed, HUGE_PAGE, _MADV_COLLAPSE)
-            self.committed += HUGE_PAGE
+        while (start := self.committed) < size:
+            self.committed = start + HUGE_PAGE
+            self.bytes.item(start)  # the kernel collapses no wholly empty range
+            _libc.madvise(self.address + start, HUGE_PAGE, _MADV_COLLAPSE)

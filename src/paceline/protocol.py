@@ -9,6 +9,13 @@ FRAME_HEADER = struct.Struct("<I")  # the length of the MessagePack that follows
 
 DType: TypeAlias = Literal["auto", "bfloat16", "float16", "float32"]
 Finish: TypeAlias = Literal["stop", "length"]
+Role: TypeAlias = Literal["both", "prefill", "decode"]
+Transport: TypeAlias = Literal["auto", "tcp"]
+Name: TypeAlias = tuple[int, bytes]  # of a full block: its layer group and its key
+Address: TypeAlias = str | tuple[str, int]  # of a Unix socket, or a host and a port
+
+HEARTBEAT_SECONDS = 0.5
+DISK = "disk"  # as the source of a pull
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -21,6 +28,23 @@ class EngineOptions(msgspec.Struct, frozen=True):
     max_num_seqs: int = 256
     kv_cache_bytes: int | None = None
     threads: int = 1
+    role: Role = "both"
+    replicas: int = 1  # on this host, all within `memory`
+    memory: int | None = None  # what was available before any of them started
+
+
+class SharingOptions(msgspec.Struct, frozen=True):
+    secret: bytes  # that peers prove to each other
+    transport: Transport = "auto"
+    disk_folder: str | None = None
+    disk_bytes: int = 0
+
+
+class Peer(msgspec.Struct, frozen=True, array_like=True):
+    """A replica that blocks can be pulled from."""
+
+    name: str
+    address: Address
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -46,10 +70,23 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
 class Load(Message):
     folder: str
     options: EngineOptions
+    sharing: SharingOptions
+
+
+class Fetch(Message):
+    """Bring these blocks here and lease them to a request, which will be submitted later."""
+
+    id: int
+    names: list[Name]
+    peer: Peer | None  # None: only lease those that are here
+
+
+class Forget(Message):
+    peer: Peer
 
 
 class Submit(Message):
-    """One choice of one prompt."""
+    """One attempt at one choice of a prompt. It starts when its fetches have ended."""
 
     id: int
     tokens: bytes  # int32s: the prompt, then any output so far
@@ -58,13 +95,27 @@ class Submit(Message):
     choice: int = 0
     root: bytes = b""  # of its block keys
     tenant: str = ""
+    lease: bool = False  # keep its blocks afterwards, for another replica to pull
+    alone: bool = False  # until its next token, put nothing else in its steps
 
 
 class Cancel(Message):
+    """End an attempt, and its lease."""
+
     id: int
 
 
 # From a replica.
+
+
+class Heartbeat(Message):
+    pass
+
+
+class Trial(Message):
+    """Until the next report or trial, the replica works on this attempt alone."""
+
+    id: int | None
 
 
 class Loading(Message):
@@ -76,13 +127,22 @@ class Failed(Message):
     reason: str
 
 
-class Ready(Message):
+class Facts(msgspec.Struct, frozen=True):
+    """What is the same for all of a deployment's replicas."""
+
     fingerprint: bytes  # covers all that decides the bytes of a KV block, but its tokens
     vocabulary: int
     max_model_len: int
     dtype: str
     blocks: int
     kv_cache_bytes: int
+    windows: list[int | None]  # by layer group
+
+
+class Ready(Message):
+    facts: Facts
+    address: Address
+    tokens_per_second: float
 
 
 class Logprobs(msgspec.Struct, array_like=True):
@@ -97,7 +157,9 @@ class Output(msgspec.Struct, array_like=True):
     tokens: list[int]
     logprobs: list[Logprobs] = []
     prompt_logprobs: list[Logprobs] = []  # for each prompt token but the first
-    cached_tokens: int = 0
+    cached_tokens: int = 0  # that were not computed for this attempt
+    pulled_tokens: int = 0  # of those, from a peer or the disk
+    disk_tokens: int = 0  # of those, from the disk
     finish: Finish | None = None
     error: str | None = None
 
@@ -108,17 +170,27 @@ class Status(msgspec.Struct, array_like=True):
     blocks_in_use: int = 0
 
 
+class Pulled(msgspec.Struct, array_like=True):
+    source: str  # a peer's name, or DISK
+    size: int  # the bytes that arrived
+    seconds: float
+    complete: bool
+
+
 class Report(Message):
-    """What one step did."""
+    """What has happened since the last one."""
 
     outputs: list[Output]
     status: Status
     computed_tokens: int = 0
     preemptions: int = 0
+    stored: list[Name] = []
+    evicted: list[Name] = []
+    pulls: list[Pulled] = []
 
 
-ToReplica: TypeAlias = Load | Submit | Cancel
-FromReplica: TypeAlias = Loading | Failed | Ready | Report
+ToReplica: TypeAlias = Load | Fetch | Submit | Cancel | Forget
+FromReplica: TypeAlias = Heartbeat | Trial | Loading | Failed | Ready | Report
 
 _encoder = msgspec.msgpack.Encoder()
 decode_to_replica = msgspec.msgpack.Decoder(ToReplica).decode

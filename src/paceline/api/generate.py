@@ -1,6 +1,7 @@
 """The routes that turn text into tokens and tokens into text."""
 
 import asyncio
+from array import array
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -17,7 +18,9 @@ from paceline.api.schemas import (
 )
 from paceline.api.served import ServedModel
 from paceline.chat.answer import TextOptions
+from paceline.cluster.record import TokenChain
 from paceline.errors import RequestError
+from paceline.kv.keys import chain_root
 
 router = APIRouter()
 
@@ -32,7 +35,12 @@ async def chat_completions(body: ChatRequest, request: Request) -> Response:
         text = model.render(body.messages, body)
         tokens = model.prompt_tokens(text, body.add_special_tokens, "messages")
         logprobs = body.top_logprobs if body.logprobs else None
-        return [Prompt(tokens, model.sampling(body, len(tokens), logprobs=logprobs))]
+        return [
+            Prompt(
+                _chain(request, model, body, tokens),
+                model.sampling(body, len(tokens), logprobs=logprobs),
+            )
+        ]
 
     prompts = await asyncio.to_thread(prepare)
     job = _job(request, model, body, prompts, starts_text=not body.continue_final_message)
@@ -47,10 +55,11 @@ async def completions(body: CompletionRequest, request: Request) -> Response:
     def prepare(prompt: str | list[int]) -> Prompt:
         tokens = model.prompt_tokens(prompt, body.add_special_tokens, "prompt")
         sampling = model.sampling(body, len(tokens), **logprobs)
+        chain = _chain(request, model, body, tokens)
         if not body.echo:
-            return Prompt(tokens, sampling)
+            return Prompt(chain, sampling)
         text = prompt if isinstance(prompt, str) else model.tokenizer.decode(prompt)
-        return Prompt(tokens, sampling, text)
+        return Prompt(chain, sampling, text)
 
     prompts = await asyncio.to_thread(lambda: [prepare(prompt) for prompt in body.prompt])
     job = _job(request, model, body, prompts, starts_text=False)
@@ -89,6 +98,13 @@ def _admit(request: Request, body: Generation, choices: int) -> ServedModel:
     return model
 
 
+def _chain(
+    request: Request, model: ServedModel, body: Generation, tokens: "array[int]"
+) -> TokenChain:
+    fingerprint = model.deployment.facts.fingerprint
+    return TokenChain(chain_root(fingerprint, request.scope["tenant"], body.cache_salt), tokens)
+
+
 def _job(
     request: Request, model: ServedModel, body: Generation, prompts: list[Prompt], starts_text: bool
 ) -> Job:
@@ -99,4 +115,4 @@ def _job(
         body.min_tokens,
         starts_text,
     )
-    return Job(model, prompts, body.n, text, request.scope["tenant"], body.cache_salt)
+    return Job(model, prompts, body.n, text, request.scope["tenant"])

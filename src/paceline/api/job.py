@@ -1,20 +1,19 @@
 """One HTTP request's generation: all of its choices, from submission to their last text."""
 
 import asyncio
-from array import array
 from dataclasses import dataclass
 from typing import Any
 
 from paceline.api.served import ServedModel
 from paceline.chat.answer import Answer, Delta, TextOptions
-from paceline.cluster.record import Record
+from paceline.cluster.record import Record, TokenChain
 from paceline.errors import RequestError
 from paceline.protocol import Output, Sampling
 
 
 @dataclass(frozen=True)
 class Prompt:
-    tokens: "array[int]"
+    chain: TokenChain
     sampling: Sampling
     echo: str | None = None  # the text that each answer begins with
 
@@ -29,11 +28,14 @@ class Job:
         choices: int,
         text: TextOptions,
         tenant: str,
-        salt: str | None,
     ) -> None:
-        self._deployment, self._prompts, self._choices = model.deployment, prompts, choices
+        self._dispatcher, self._prompts, self._choices = (
+            model.deployment.dispatcher,
+            prompts,
+            choices,
+        )
         self.records = [
-            Record(prompt.tokens, prompt.sampling, choice, tenant, salt, self._on_output)
+            Record(prompt.chain, prompt.sampling, choice, tenant, self)
             for prompt in prompts
             for choice in range(choices)
         ]
@@ -49,12 +51,11 @@ class Job:
         return not self._unfinished or self._error is not None
 
     def start(self) -> None:
-        self._deployment.submit(self.records)
+        self._dispatcher.submit(self.records)
 
     def abort(self, error: RequestError) -> None:
         """End whatever is still running."""
-        for record in self.records:
-            self._deployment.cancel(record)
+        self._dispatcher.cancel(self.records, "abort")
         if not self.ended:
             self._error = error
         self.news.set()
@@ -68,32 +69,40 @@ class Job:
         return [(index, self._answers[index].take()) for index in changed]
 
     def usage(self) -> dict[str, Any]:
-        prompt = sum(len(prompt.tokens) for prompt in self._prompts)
+        prompt = sum(len(prompt.chain.tokens) for prompt in self._prompts)
         completion = sum(answer.tokens for answer in self._answers)
         # A prompt counts once, as the choice that came to it first found it.
-        starts = range(0, len(self.records), self._choices)
-        by_prompt = [self.records[start : start + self._choices] for start in starts]
-        cached = sum(min(record.cached_tokens for record in records) for records in by_prompt)
+        starts, records = range(0, len(self.records), self._choices), self.records
+        firsts = [
+            min(records[at : at + self._choices], key=lambda it: it.cached_tokens) for at in starts
+        ]
+        cached, pulled = (
+            sum(it.cached_tokens for it in firsts),
+            sum(it.pulled_tokens for it in firsts),
+        )
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": cached, "pulled_tokens": 0},
+            "prompt_tokens_details": {"cached_tokens": cached, "pulled_tokens": pulled},
         }
 
-    def _on_output(self, record: Record, output: Output) -> None:
-        if output.error:
-            return self.abort(RequestError(output.error, status=500))
+    def on_placed(self) -> None:
+        self.news.set()
+
+    def on_output(self, record: Record, output: Output) -> None:
         index = self._indexes[record]
         answer, prompt = self._answers[index], self._prompts[index // self._choices]
         if prompt.echo is not None and not answer.tokens:
             scored = prompt.sampling.prompt_logprobs is not None
             answer.echo(
-                prompt.echo, prompt.tokens.tolist(), output.prompt_logprobs if scored else None
+                prompt.echo,
+                prompt.chain.tokens.tolist(),
+                output.prompt_logprobs if scored else None,
             )
         answer.feed(output)
         if answer.finish:
-            self._deployment.cancel(record, answer.finish)
+            self._dispatcher.cancel([record], answer.finish)
             self._unfinished -= 1
         self._changed[index] = None
         self.news.set()

@@ -69,6 +69,9 @@ class Reply(Response):
 
     async def _send_events(self, send: Send) -> None:
         job, form, loop = self._job, self._form, asyncio.get_running_loop()
+        sent = loop.time()
+        if not job.records[0].replica:  # every replica is restarting
+            await self._await_news(sent)
         headers = self._replica_header() | {
             "content-type": "text/event-stream; charset=utf-8",
             "cache-control": "no-cache",
@@ -76,11 +79,9 @@ class Reply(Response):
         }
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw})
-        opening, ended, sent = _events(form.opening()), False, loop.time()
+        opening, ended = _events(form.opening()), False
         while not ended:
-            timer = loop.call_at(sent + KEEP_ALIVE_SECONDS, job.news.set)
-            await job.news.wait()
-            timer.cancel()
+            await self._await_news(sent)
             ended = job.ended
             try:
                 body = b"".join(_events(form.chunks(*choice)) for choice in job.take())
@@ -96,6 +97,13 @@ class Reply(Response):
                 continue
             await send({"type": "http.response.body", "body": body, "more_body": not ended})
             sent = loop.time()
+
+    async def _await_news(self, last_sent: float) -> None:
+        """Or until a keep-alive is due."""
+        news = self._job.news
+        timer = asyncio.get_running_loop().call_at(last_sent + KEEP_ALIVE_SECONDS, news.set)
+        await news.wait()
+        timer.cancel()
 
     def _replica_header(self) -> dict[str, str]:
         replica = self._job.records[0].replica

@@ -15,7 +15,7 @@ from paceline.chat.tokenizer import Tokenizer
 from paceline.cluster.deployment import Deployment
 from paceline.errors import RequestError, StartupError
 from paceline.models.folder import read_generation_config
-from paceline.protocol import Ready, Sampling
+from paceline.protocol import Sampling
 
 _DEFAULTED = {"temperature", "top_p", "top_k", "min_p"} | {
     f"{kind}_penalty" for kind in ("presence", "frequency", "repetition")
@@ -48,7 +48,8 @@ class TextSide:
 
 
 class ServedModel:
-    def __init__(self, text: TextSide, deployment: Deployment, facts: Ready) -> None:
+    def __init__(self, text: TextSide, deployment: Deployment) -> None:
+        facts = deployment.facts
         self.name, self.deployment, self.created = deployment.name, deployment, int(time.time())
         self.tokenizer, self._text = text.tokenizer, text
         self.context, self.vocabulary = facts.max_model_len, facts.vocabulary

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from paceline.api.served import ServedModel
+from paceline.errors import RequestError
 
 router = APIRouter()
 
@@ -18,8 +19,9 @@ async def live() -> dict[str, str]:
 
 @router.get("/health")
 async def health(request: Request) -> dict[str, str]:
-    """200 once the model can answer."""
-    request.app.state.catalog.find(None)
+    """200 while the model can answer."""
+    if not request.app.state.catalog.find(None).deployment.can_answer:
+        raise RequestError("every replica is restarting; requests will wait", status=503)
     return {"status": "ok"}
 
 

@@ -5,9 +5,11 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from paceline.cli.values import parse_keys, parse_origins, parse_size
-from paceline.host import state_folder, usable_cores
+from paceline.cli.values import parse_keys, parse_origins, parse_roles, parse_size
+from paceline.host import state_folder
 from paceline.protocol import EngineOptions
+
+_DISK_BYTES = 10 << 30
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -56,31 +58,68 @@ def serve(
         int, _option("Model", "The most choices in a replica's batch.", min=1, max=4096)
     ] = 256,
     chat_template: Annotated[str | None, _option("Model", "A Jinja file, or its text.")] = None,
-    threads: Annotated[
-        int | None, _option("Layout", "Compute threads. By default one a core.", min=1, max=1024)
+    replicas: Annotated[
+        int | None, _option("Layout", "Replicas that share their KV caches.", min=1, max=256)
     ] = None,
+    prefill: Annotated[
+        int, _option("Layout", "Replicas that compute prompts.", min=0, max=256)
+    ] = 0,
+    decode: Annotated[int, _option("Layout", "Replicas that answer them.", min=0, max=256)] = 0,
+    threads: Annotated[
+        int | None,
+        _option(
+            "Layout",
+            "A replica's compute threads. By default its share of the cores.",
+            min=1,
+            max=1024,
+        ),
+    ] = None,
+    routing: Annotated[
+        Literal["cache", "round-robin"],
+        _option("Layout", "cache weighs a replica's cached prefix against its queue."),
+    ] = "cache",
     kv_cache_size: Annotated[
         int | None,
         _option(
             "Cache",
-            "Such as 2GiB. By default half of the memory that the weights leave.",
+            "A replica's, such as 2GiB. By default they share half of what the weights leave.",
             parser=parse_size,
             metavar="SIZE",
         ),
     ] = None,
+    kv_disk: Annotated[Path | None, _option("Cache", "A folder that keeps KV blocks.")] = None,
+    kv_disk_size: Annotated[
+        int | None,
+        _option(
+            "Cache", "The most it may hold. By default 10GiB.", parser=parse_size, metavar="SIZE"
+        ),
+    ] = None,
+    kv_transport: Annotated[
+        Literal["auto", "tcp"], _option("Cache", "How replicas pull blocks. auto is shared memory.")
+    ] = "auto",
 ) -> None:
     """Serve a model over the OpenAI API."""
     from paceline.cli.serve import ServerOptions, run_server  # slow, and no use to --help
+    from paceline.cluster.layout import Layout
 
     if ssl_keyfile and not ssl_certfile:
         raise typer.BadParameter("--ssl-keyfile needs --ssl-certfile")
+    if kv_disk_size and not kv_disk:
+        raise typer.BadParameter("--kv-disk-size needs --kv-disk")
     aliases: dict[str, Any] = {"half": "float16", "float": "float32"}
     engine = EngineOptions(
         dtype=aliases.get(dtype, dtype),
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
         kv_cache_bytes=kv_cache_size,
-        threads=threads or usable_cores(),
+    )
+    layout = Layout(
+        roles=parse_roles(replicas, prefill, decode),
+        threads=threads,
+        routing=routing,
+        transport=kv_transport,
+        disk_folder=str(kv_disk.expanduser().absolute()) if kv_disk else None,
+        disk_bytes=kv_disk_size or _DISK_BYTES,
     )
     options = ServerOptions(
         model=model,
@@ -88,6 +127,7 @@ def serve(
         revision=revision,
         chat_template=chat_template,
         engine=engine,
+        layout=layout,
         host=host,
         port=port,
         keys=parse_keys([*(api_key or []), *([] if admin_key is None else [admin_key])]),

@@ -12,19 +12,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import uvloop
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress
 
 from paceline.api.access import Access, is_loopback, stored_key
 from paceline.api.app import create_app
 from paceline.api.served import Catalog, ServedModel, TextSide
 from paceline.api.server import HttpServer, listen
+from paceline.cli.progress import LoadProgress
 from paceline.cluster.deployment import Deployment
+from paceline.cluster.layout import Layout
 from paceline.cluster.quota import Quota
+from paceline.cluster.tasks import run_together
 from paceline.errors import StartupError
 from paceline.host import format_size
 from paceline.models.hub import locate
-from paceline.protocol import EngineOptions
+from paceline.protocol import EngineOptions, Facts
 
 log = logging.getLogger("paceline")
 _FAREWELL_SECONDS = 1  # for open streams to be told that the server is stopping
@@ -37,6 +38,7 @@ class ServerOptions:
     revision: str | None
     chat_template: str | None
     engine: EngineOptions
+    layout: Layout
     host: str
     port: int
     keys: list[str]
@@ -65,7 +67,8 @@ def run_server(options: ServerOptions) -> None:
 async def _serve(options: ServerOptions) -> None:
     listener = listen(options.host, options.port)
     access = Access(_keys(options, listener), options.allowed_origins)
-    deployment = Deployment(options.name, options.engine, Quota(options.max_queued, access.tenants))
+    quota = Quota(options.max_queued, access.tenants)
+    deployment = Deployment(options.name, options.engine, options.layout, quota)
     try:
         catalog = Catalog(deployment)
         server = HttpServer(create_app(catalog, access), options.certificate, options.private_key)
@@ -93,8 +96,9 @@ async def _run_until_stopped(
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     server.should_exit = True
     model.cancel()
+    await asyncio.wait([model])
     catalog.deployment.close()
-    await asyncio.wait([http, model], timeout=_FAREWELL_SECONDS)
+    await asyncio.wait([http], timeout=_FAREWELL_SECONDS)
     for task in done:
         task.result()
 
@@ -102,32 +106,27 @@ async def _run_until_stopped(
 async def _run_model(catalog: Catalog, options: ServerOptions, port: int) -> None:
     deployment, may_shrink = catalog.deployment, options.engine.dtype != "auto"
     folder = await asyncio.to_thread(locate, options.model, options.revision, may_shrink)
-    console = Console(stderr=True)
-    columns = "Loading weights", BarColumn(), DownloadColumn(binary_units=True)
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task, quarters = bar.add_task("", total=None), 0
+    with (progress := LoadProgress()):
 
-        def show(done: int, total: int) -> None:
-            nonlocal quarters
-            bar.update(task, completed=done, total=total)
-            if not console.is_terminal and 4 * done // total > quarters:
-                quarters = 4 * done // total
-                log.info("Loading weights: %s of %s", format_size(done), format_size(total))
+        async def announce() -> None:
+            text = await asyncio.to_thread(TextSide, folder, options.chat_template)
+            await deployment.loaded.wait()
+            progress.stop()
+            catalog.model = ServedModel(text, deployment)
+            gc.freeze()
+            _log_serving(options, port, deployment.facts)
 
-        text, facts = await asyncio.gather(
-            asyncio.to_thread(TextSide, folder, options.chat_template),
-            deployment.start(folder, show),
-        )
-    catalog.model = ServedModel(text, deployment, facts)
-    gc.freeze()
+        await run_together(deployment.run(folder, progress.show), announce())
+
+
+def _log_serving(options: ServerOptions, port: int, facts: Facts) -> None:
     host = f"[{options.host}]" if ":" in options.host else options.host
     url = f"{'https' if options.certificate else 'http'}://{host}:{port}/v1"
     cache = format_size(facts.kv_cache_bytes)
     details = f"{facts.dtype}, a context of {facts.max_model_len} tokens, {cache} of KV cache"
+    if (replicas := len(options.layout.roles)) > 1:
+        details += f" in each of {replicas} replicas"
     log.info("Serving %s at %s (%s)", options.name, url, details)
-    await deployment.run()
 
 
 def _keys(options: ServerOptions, listener: socket.socket) -> list[str]:

@@ -5,6 +5,12 @@ import json
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from paceline.protocol import Role
+
+_BOTH: tuple[Role] = ("both",)
+_PREFILL: tuple[Role] = ("prefill",)
+_DECODE: tuple[Role] = ("decode",)
+
 
 def parse_size(text: str) -> int:
     try:
@@ -14,6 +20,16 @@ def parse_size(text: str) -> int:
     if size <= 0:
         raise typer.BadParameter(f"{text!r} is not a size such as 512MiB or 2GiB")
     return size
+
+
+def parse_roles(replicas: int | None, prefill: int, decode: int) -> tuple[Role, ...]:
+    if not prefill and not decode:
+        return _BOTH * (replicas or 1)
+    if replicas:
+        raise typer.BadParameter("give either --replicas, or --prefill and --decode")
+    if not prefill or not decode:
+        raise typer.BadParameter("--prefill and --decode must both be at least 1")
+    return _PREFILL * prefill + _DECODE * decode
 
 
 def parse_origins(values: list[str]) -> list[str]:

@@ -1,132 +1,102 @@
-"""One model as the gateway sees it: its replica, and the requests that are under way."""
+"""One model as the gateway sees it: its replicas, and the dispatcher that keeps them busy."""
 
+import asyncio
+import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from paceline.cluster.dispatcher import Dispatcher
+from paceline.cluster.layout import Layout
+from paceline.cluster.member import Member
 from paceline.cluster.metrics import Metrics
-from paceline.cluster.process import ReplicaProcess
+from paceline.cluster.placer import Placer
 from paceline.cluster.quota import Quota
-from paceline.cluster.record import Record
-from paceline.errors import RequestError, StartupError
-from paceline.kv.keys import chain_root
-from paceline.protocol import (
-    Cancel,
-    EngineOptions,
-    Failed,
-    Load,
-    Loading,
-    Output,
-    Ready,
-    Report,
-    Status,
-    Submit,
-)
+from paceline.cluster.replica import Replica
+from paceline.cluster.tasks import run_together
+from paceline.errors import RequestError
+from paceline.memory import anonymous_file
+from paceline.protocol import HEARTBEAT_SECONDS, EngineOptions, Facts, Load, Report, SharingOptions
 
-_REPLICA = "replica-0"
+_DISK_GRACE_SECONDS = 3  # for the last blocks to be written
 
 
 class Deployment:
-    def __init__(self, name: str, options: EngineOptions, quota: Quota) -> None:
-        self.name, self.quota, self.metrics = name, quota, Metrics(name)
-        self.facts: Ready | None = None
-        self._options, self._status = options, Status()
-        self._records: dict[int, Record] = {}
-        self._process = ReplicaProcess()  # it imports while the model is being found
+    facts: Facts  # these two exist once a replica has joined
+    dispatcher: Dispatcher
 
-    async def start(self, folder: Path, on_progress: Callable[[int, int], None]) -> Ready:
-        await self._process.connect()
-        self._process.send(Load(str(folder), self._options))
-        async for message in self._process.messages():
-            match message:
-                case Loading():
-                    on_progress(message.done_bytes, message.total_bytes)
-                case Failed():
-                    raise StartupError(message.reason)
-                case Ready():
-                    self.facts = message
-                    return message
-        raise StartupError(f"the replica ended while loading, with status {self._process.kill()}")
+    def __init__(self, name: str, engine: EngineOptions, layout: Layout, quota: Quota) -> None:
+        self.name, self.quota, self.metrics, self._layout = name, quota, Metrics(name), layout
+        weights_file = anonymous_file("weights")  # kept open, so that a restart reads no weights
+        self._replicas = [
+            Replica(f"replica-{index}", options, weights_file)
+            for index, options in enumerate(layout.divide(engine))
+        ]
+        self._has_started = False
+        self.loaded = asyncio.Event()  # every replica has been ready
+        self.metrics.running.set_function(lambda: self._total("running"))
+        self.metrics.waiting.set_function(lambda: self._total("waiting"))
+        self.metrics.cache_usage.set_function(
+            lambda: self._total("blocks_in_use") / max(1, self._total("blocks_total"))
+        )
 
-    async def run(self) -> None:
-        async for message in self._process.messages():
-            assert isinstance(message, Report)
-            self._on_report(message)
-        raise StartupError(f"the replica ended, with status {self._process.kill()}")
+    @property
+    def can_answer(self) -> bool:
+        return any(replica.state == "ready" for replica in self._replicas)
+
+    async def run(self, folder: Path, on_progress: Callable[[int, int], None]) -> None:
+        """Serve until cancelled. Raises StartupError if a replica fails its first start."""
+        layout = self._layout
+        sharing = SharingOptions(
+            secrets.token_bytes(32), layout.transport, layout.disk_folder, layout.disk_bytes
+        )
+        lives = [
+            it.run(Load(str(folder), it.options, sharing), self, on_progress)
+            for it in self._replicas
+        ]
+        await run_together(self._watch(), *lives)
 
     def close(self) -> None:
-        self._process.kill()
-        for record in list(self._records.values()):
-            self._on_output(record, Output(record.id, [], error="the server is shutting down"))
-
-    def submit(self, records: Sequence[Record]) -> None:
-        """Start all the choices of one request, or none."""
-        if not self.facts:
-            raise RequestError("the model is still loading", status=503)
-        self.quota.take(records[0].tenant, len(records))
-        for record in records:
-            self._records[record.id], record.replica = record, _REPLICA
-            root = chain_root(self.facts.fingerprint, record.tenant, record.salt)
-            tokens, length = record.prompt.tobytes(), len(record.prompt)
-            self._process.send(
-                Submit(
-                    record.id, tokens, length, record.sampling, record.choice, root, record.tenant
-                )
-            )
-
-    def cancel(self, record: Record, reason: str = "abort") -> None:
-        """End a choice, if it has not ended."""
-        if record.id in self._records:
-            self._process.send(Cancel(record.id))
-            self._forget(record, reason)
+        """End every request and process. `run` must have been cancelled."""
+        if self._has_started:
+            self.dispatcher.fail_all(RequestError("the server is shutting down", status=503))
+        processes = [replica.process for replica in self._replicas if replica.process]
+        for process in processes:
+            process.hang_up()
+        for process in processes:
+            process.stop(_DISK_GRACE_SECONDS if self._layout.disk_folder else 0)
 
     def describe_replicas(self) -> list[dict[str, Any]]:
+        blocks = self.facts.blocks if self._has_started else 0
         return [
-            {
-                "id": _REPLICA,
-                "model": self.name,
-                "role": "both",
-                "state": "ready" if self.facts else "loading",
-                "pids": [self._process.pid],
-                "threads": self._options.threads,
-                "blocks_total": self.facts.blocks if self.facts else 0,
-                "blocks_in_use": self._status.blocks_in_use,
-                "running": self._status.running,
-                "waiting": self._status.waiting,
-            }
+            it.describe() | {"model": self.name, "blocks_total": blocks} for it in self._replicas
         ]
 
-    def _on_report(self, report: Report) -> None:
-        assert self.facts
-        self._status = status = report.status
-        self.metrics.running.set(status.running)
-        self.metrics.waiting.set(status.waiting)
-        self.metrics.cache_usage.set(status.blocks_in_use / self.facts.blocks)
-        self.metrics.computed_tokens.inc(report.computed_tokens)
-        self.metrics.preemptions.inc(report.preemptions)
-        for output in report.outputs:
-            if record := self._records.get(output.id):
-                self._on_output(record, output)
+    def on_join(self, member: Member, facts: Facts) -> None:
+        if not self._has_started:
+            placer = Placer(facts.windows, self._layout.routing, time.monotonic)
+            self.dispatcher = Dispatcher(placer, self.quota, self.metrics, time.monotonic)
+            self.facts, self._has_started = facts, True
+        self.dispatcher.join(member)
+        if all(replica.state != "loading" for replica in self._replicas):
+            self.loaded.set()
 
-    def _on_output(self, record: Record, output: Output) -> None:
-        now, metrics = time.monotonic(), self.metrics
-        if record.last_output is None:
-            record.cached_tokens = output.cached_tokens
-            metrics.first_token.observe(now - record.created)
-            metrics.prompt_tokens.inc(len(record.prompt))
-            metrics.cache_hits.inc(output.cached_tokens)
-        else:
-            metrics.token_gap.observe(now - record.last_output)
-        record.last_output = now
-        record.output.extend(output.tokens)
-        metrics.generated_tokens.inc(len(output.tokens))
-        if output.finish or output.error:
-            self._forget(record, output.finish or "error")
-        record.deliver(record, output)
+    def on_report(self, member: Member, report: Report) -> None:
+        self.metrics.note_report(member.peer.name, report)
+        self.dispatcher.on_report(member, report)
 
-    def _forget(self, record: Record, reason: str) -> None:
-        del self._records[record.id]
-        self.quota.give_back(record.tenant)
-        self.metrics.finished[reason].inc()
-        self.metrics.latency.observe(time.monotonic() - record.created)
+    def on_leave(self, member: Member) -> None:
+        self.metrics.restarts.inc()
+        self.dispatcher.leave(member)
+
+    async def _watch(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            for replica in self._replicas:
+                replica.tick()
+            if self._has_started:
+                self.dispatcher.tick()
+
+    def _total(self, field: str) -> int:
+        return sum(replica[field] for replica in self.describe_replicas())

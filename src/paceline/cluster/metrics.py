@@ -1,6 +1,13 @@
 """One model's Prometheus metrics. Where vLLM has the same name, it has the same meaning."""
 
+import time
+from functools import partial
+from typing import Any
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from paceline.cluster.record import Record
+from paceline.protocol import DISK, Report
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 600)
 
@@ -8,41 +15,60 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120
 class Metrics:
     def __init__(self, model: str) -> None:
         self.registry, self._model = CollectorRegistry(), model
-        self.running = self._gauge("num_requests_running", "Choices in the engine's batches.")
-        self.waiting = self._gauge("num_requests_waiting", "Choices waiting for a place.")
-        self.cache_usage = self._gauge("kv_cache_usage_perc", "Share of blocks in use, 0 to 1.")
-        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, cached or not.")
-        self.cache_hits = self._counter("prefix_cache_hits", "Prompt tokens found in the cache.")
-        self.computed_tokens = self._counter("computed_tokens", "Tokens run through the model.")
-        self.generated_tokens = self._counter("generation_tokens", "Tokens generated.")
-        self.preemptions = self._counter("num_preemptions", "Choices set back by a full pool.")
-        self.first_token = self._histogram("time_to_first_token_seconds", "Wait for a first token.")
-        self.token_gap = self._histogram("inter_token_latency_seconds", "Wait for a later token.")
-        self.latency = self._histogram("e2e_request_latency_seconds", "Time to a choice's end.")
-        self.finished = self._labelled(
-            "request_success",
-            "Choices ended.",
-            "finished_reason",
-            "stop",
-            "length",
-            "abort",
-            "error",
+        gauge, counter = partial(self._add, Gauge), partial(self._add, Counter)
+        histogram = partial(self._add, Histogram, buckets=_SECONDS)
+        self.running = gauge("num_requests_running", "Choices in the replicas' batches.")()
+        self.waiting = gauge("num_requests_waiting", "Choices waiting for a place.")()
+        self.cache_usage = gauge("kv_cache_usage_perc", "Share of blocks in use, 0 to 1.")()
+        self.migrations = counter("migrations", "Choices moved off a dead replica.")()
+        self.restarts = counter("replica_restarts", "Replicas started again.")()
+        self._prompt = counter("prompt_tokens", "Prompt tokens, cached or not.")()
+        self._cached = counter("prefix_cache_hits", "Prompt tokens that others had computed.")()
+        self._generated = counter("generation_tokens", "Tokens generated.")()
+        self._preemptions = counter("num_preemptions", "Choices set back by a full pool.")()
+        self._fallbacks = counter("kv_pull_fallbacks", "Pulls that left blocks to be computed.")()
+        self._computed = counter("computed_tokens", "Tokens run through the model.", "replica")
+        self._ended = counter("request_success", "Choices ended.", "finished_reason")
+        self._hits = counter("kv_hit_tokens", "Tokens whose KV was not computed.", "source")
+        self._bytes = counter("kv_pulled_bytes", "Bytes pulled.", "replica", "source")
+        self._seconds = counter("kv_pull_seconds", "Time spent pulling.", "replica", "source")
+        self._first_token = histogram("time_to_first_token_seconds", "Wait for a first token.")()
+        self._token_gap = histogram("inter_token_latency_seconds", "Wait for a later token.")()
+        self._latency = histogram("e2e_request_latency_seconds", "Time to a choice's end.")()
+        for reason in ("stop", "length", "abort", "error"):
+            self._ended(reason)
+        for source in ("local", "peer", DISK):
+            self._hits(source)
+
+    def note_report(self, replica: str, report: Report) -> None:
+        self._computed(replica).inc(report.computed_tokens)
+        self._preemptions.inc(report.preemptions)
+        for pull in report.pulls:
+            self._bytes(replica, pull.source).inc(pull.size)
+            self._seconds(replica, pull.source).inc(pull.seconds)
+            self._fallbacks.inc(not pull.complete)
+        for output in report.outputs:
+            if output.cached_tokens:
+                self._hits("local").inc(output.cached_tokens - output.pulled_tokens)
+                self._hits("peer").inc(output.pulled_tokens - output.disk_tokens)
+                self._hits(DISK).inc(output.disk_tokens)
+
+    def note_output(self, record: Record, tokens: int) -> None:
+        self._generated.inc(tokens)
+        if record.last_output is None:
+            self._first_token.observe(time.monotonic() - record.created)
+            self._prompt.inc(len(record.prompt.tokens))
+            self._cached.inc(record.cached_tokens)
+        else:
+            self._token_gap.observe(time.monotonic() - record.last_output)
+
+    def note_end(self, record: Record, reason: str) -> None:
+        self._ended(reason).inc()
+        self._latency.observe(time.monotonic() - record.created)
+
+    def _add(self, kind: type, name: str, meaning: str, *labels: str, **settings: Any) -> Any:
+        """A function from the values of `labels` to their series."""
+        metric = kind(
+            f"paceline:{name}", meaning, ["model_name", *labels], registry=self.registry, **settings
         )
-
-    def _gauge(self, name: str, meaning: str) -> Gauge:
-        metric = Gauge(f"paceline:{name}", meaning, ["model_name"], registry=self.registry)
-        return metric.labels(self._model)
-
-    def _counter(self, name: str, meaning: str) -> Counter:
-        metric = Counter(f"paceline:{name}", meaning, ["model_name"], registry=self.registry)
-        return metric.labels(self._model)
-
-    def _labelled(self, name: str, meaning: str, label: str, *values: str) -> dict[str, Counter]:
-        metric = Counter(f"paceline:{name}", meaning, ["model_name", label], registry=self.registry)
-        return {value: metric.labels(self._model, value) for value in values}
-
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        metric = Histogram(
-            f"paceline:{name}", meaning, ["model_name"], registry=self.registry, buckets=_SECONDS
-        )
-        return metric.labels(self._model)
+        return partial(metric.labels, self._model)

@@ -1,27 +1,54 @@
-"""The gateway's record of one choice of a request."""
+"""The gateway's record of one choice of a request: all that it takes to resume it anywhere."""
 
-import itertools
 import time
 from array import array
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
+from paceline.errors import RequestError
+from paceline.kv.keys import extend_keys
 from paceline.protocol import Output, Sampling
 
-_ids = itertools.count()
+_STRIKES_BEFORE_TRIAL = 2
+
+
+class Listener(Protocol):
+    def on_placed(self) -> None: ...
+
+    def on_output(self, record: "Record", output: Output) -> None: ...
+
+    def abort(self, error: RequestError) -> None: ...
+
+
+class TokenChain:
+    """Tokens, and the keys of their full blocks."""
+
+    def __init__(self, root: bytes, tokens: "array[int]", keys: list[bytes] | None = None) -> None:
+        self.root, self.tokens, self.keys = root, tokens, keys or []
+        extend_keys(self.keys, root, tokens)
+
+    def followed_by(self, tokens: "array[int]") -> "TokenChain":
+        return TokenChain(self.root, self.tokens + tokens, self.keys.copy()) if tokens else self
 
 
 @dataclass(eq=False)
 class Record:
-    prompt: "array[int]"  # shared by the prompt's choices
+    prompt: TokenChain  # shared by the prompt's choices
     sampling: Sampling
     choice: int
     tenant: str
-    salt: str | None
-    deliver: Callable[["Record", Output], None]
-    id: int = field(default_factory=lambda: next(_ids))
+    listener: Listener
     output: "array[int]" = field(default_factory=lambda: array("i"))
-    replica: str | None = None
+    replica: str | None = None  # where the answer began
     cached_tokens: int = 0
+    pulled_tokens: int = 0
     created: float = field(default_factory=time.monotonic)
     last_output: float | None = None
+    # Since its last token:
+    strikes: int = 0  # replicas that died while they had it
+    convictions: int = 0  # those of them that were working on nothing else
+    replans: int = 0  # times that blocks which it waited for did not come
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.strikes >= _STRIKES_BEFORE_TRIAL

@@ -1,63 +1,69 @@
 """The step: schedule, run, sample, and report."""
 
 import time
+from array import array
+from collections.abc import Callable
 
 import torch
 
+from paceline.engine.pacer import MIN_BUDGET, Pacer
 from paceline.engine.runner import Runner
 from paceline.engine.sampler import draw_tokens, score_prompt
-from paceline.engine.scheduler import MAX_CHUNK, Scheduler
+from paceline.engine.scheduler import Scheduler
 from paceline.engine.sequence import Sequence
 from paceline.kernels.ops import Ops
-from paceline.protocol import Output, Ready, Report, Status, Submit
-
-_STEP_SECONDS = 0.25  # what a prompt may add to a running stream's wait for its next token
-_UNWATCHED_STEP_SECONDS = 0.75  # with no stream running, only newcomers wait
-_MIN_BUDGET = 48  # below this, reading the weights takes longer than computing with them
+from paceline.kv.store import BlockStore
+from paceline.protocol import Facts, Output, Report, Sampling, Status, Submit
 
 
 class Engine:
-    def __init__(self, ops: Ops, runner: Runner, scheduler: Scheduler, facts: Ready) -> None:
-        self.ops, self.runner, self.scheduler, self.facts = ops, runner, scheduler, facts
-        self._tokens_per_second = 0.0
+    def __init__(
+        self,
+        ops: Ops,
+        runner: Runner,
+        scheduler: Scheduler,
+        pacer: Pacer,
+        store: BlockStore,
+        facts: Facts,
+    ) -> None:
+        self.ops, self.runner, self.scheduler = ops, runner, scheduler
+        self.pacer, self.store, self.facts = pacer, store, facts
+        # Told the id of a sequence that is about to have a step to itself.
+        self.on_trial: Callable[[int], None] = lambda sequence_id: None
 
     @property
     def has_work(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def submit(self, request: Submit) -> None:
-        self.scheduler.add(Sequence(request))
-
-    def cancel(self, sequence_id: int) -> None:
-        self.scheduler.remove(sequence_id)
+    def warm_up(self) -> None:
+        """Run whatever is compiled or could fail on first use, and measure the pace."""
+        for number, length in enumerate([1, min(MIN_BUDGET, self.facts.max_model_len)]):
+            tokens = array("i", [0] * length).tobytes()
+            self.scheduler.add(Sequence(Submit(number, tokens, length, Sampling(max_tokens=1))))
+            self.step(length)
 
     def use_idle_moment(self) -> bool:
         """Do a few milliseconds of work that a later step is spared. False if there is none."""
         return self.runner.prepare(self.scheduler.pool.touched)
 
     def step(self, budget: int | None = None) -> Report:
-        """Compute `budget` tokens or, by default, as many as fit a step's time."""
+        """Compute `budget` tokens of prompts or, by default, as many as fit a step's time."""
         scheduler, started = self.scheduler, time.perf_counter()
-        preemptions = scheduler.preemptions
-        plan = scheduler.schedule(budget or self._budget())
-        outputs, computed = [], sum(plan.values())
+        preemptions, outputs = scheduler.preemptions, []
+        plan = scheduler.schedule(budget or self.pacer.budget(scheduler))
         if plan:
+            if (first := next(iter(plan))).alone:
+                self.on_trial(first.id)
             logits, rows = self.runner.run(plan, scheduler.pool.touched)
             for sequence, count in plan.items():
                 scheduler.advance(sequence, count)
             outputs = self._conclude(logits, rows)
-        if computed >= _MIN_BUDGET and computed > len(plan):
-            self._tokens_per_second = computed / (time.perf_counter() - started)
+            self.pacer.observe(plan, time.perf_counter() - started)
         status = Status(len(scheduler.running), len(scheduler.waiting), scheduler.pool.in_use)
-        return Report(outputs, status, computed, scheduler.preemptions - preemptions)
-
-    def _budget(self) -> int:
-        if not self._tokens_per_second:
-            return 2 * _MIN_BUDGET
-        streaming = any(sequence.generated for sequence in self.scheduler.running.values())
-        seconds = _STEP_SECONDS if streaming else _UNWATCHED_STEP_SECONDS
-        steps = int(self._tokens_per_second * seconds) // _MIN_BUDGET
-        return min(MAX_CHUNK, max(1, steps) * _MIN_BUDGET)
+        preempted = scheduler.preemptions - preemptions
+        return Report(
+            outputs, status, sum(plan.values()), preempted, *scheduler.pool.take_changes()
+        )
 
     def _conclude(self, logits: torch.Tensor, rows: dict[Sequence, range]) -> list[Output]:
         outputs: dict[Sequence, Output] = {}

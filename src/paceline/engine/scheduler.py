@@ -5,9 +5,10 @@ from collections import Counter
 from typing import TypeAlias
 
 from paceline.engine.sequence import Sequence
-from paceline.kv.groups import Window, first_needed, peak_blocks, resume_point
+from paceline.kv.groups import Window, first_needed, names_needed, peak_blocks, resume_point
 from paceline.kv.keys import BLOCK_TOKENS, blocks_for
-from paceline.kv.pool import BlockPool, Name
+from paceline.kv.pool import BlockPool
+from paceline.protocol import Name
 
 Plan: TypeAlias = dict[Sequence, int]  # how many tokens of each
 
@@ -18,10 +19,11 @@ _MAX_MISFITS = 16  # looked at in a step
 
 class Scheduler:
     def __init__(self, pool: BlockPool, windows: list[Window], max_running: int) -> None:
-        self.pool, self._windows, self._max_running = pool, windows, max_running
+        self.pool, self.windows, self._max_running = pool, windows, max_running
         self.running: dict[int, Sequence] = {}  # oldest first
         self.waiting: dict[int, Sequence] = {}
         self.preemptions = 0
+        self._trial_turn = False
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence.id] = sequence
@@ -33,9 +35,18 @@ class Scheduler:
             self._release(sequence)
 
     def schedule(self, budget: int) -> Plan:
-        """Plan a step of about `budget` tokens. Every stream gets its next token."""
+        """Plan a step: the next token of every stream, and up to `budget` tokens of prompts."""
         self._admit()
-        plan = self._share(budget)
+        budget, together = (
+            min(budget, MAX_CHUNK),
+            [it for it in self.running.values() if not it.alone],
+        )
+        suspect = next((it for it in self.running.values() if it.alone), None)
+        self._trial_turn = suspect is not None and not (self._trial_turn and together)
+        if suspect and self._trial_turn:
+            plan = {suspect: min(suspect.uncomputed, budget)}
+        else:
+            plan = _share(together, budget)
         for sequence in list(self.running.values()):
             if sequence in plan:
                 self._make_room(sequence, plan)
@@ -45,7 +56,7 @@ class Scheduler:
         """Record that `count` more tokens are computed."""
         before, after = sequence.computed, sequence.computed + count
         sequence.computed = after
-        for group, (window, table) in enumerate(zip(self._windows, sequence.tables, strict=True)):
+        for group, (window, table) in enumerate(zip(self.windows, sequence.tables, strict=True)):
             for index in range(before // BLOCK_TOKENS, after // BLOCK_TOKENS):
                 table[index] = self.pool.publish(table[index], (group, sequence.keys[index]))
             if window:
@@ -63,7 +74,7 @@ class Scheduler:
             if sequence.awaited_key in coming:
                 continue
             hit, names = self._look_up(sequence)
-            if hit < _reusable_blocks(sequence) and sequence.keys[hit] in coming:
+            if hit < sequence.reusable_blocks and sequence.keys[hit] in coming:
                 sequence.awaited_key = sequence.keys[hit]
                 continue
             shared = sum(self.pool.is_held(name) for name in names)
@@ -91,48 +102,26 @@ class Scheduler:
         """How many blocks it can skip, and the cached blocks that it would then hold."""
         keys = sequence.keys
         hit = resume_point(
-            self._windows,
-            _reusable_blocks(sequence),
+            self.windows,
+            sequence.reusable_blocks,
             lambda group, index: (group, keys[index]) in self.pool,
         )
-        return hit, [
-            (group, key)
-            for group, window in enumerate(self._windows)
-            for key in keys[first_needed(window, hit * BLOCK_TOKENS) : hit]
-        ]
+        return hit, names_needed(self.windows, keys, hit)
 
     def _start(self, sequence: Sequence, hit: int) -> None:
         self.running[sequence.id] = self.waiting.pop(sequence.id)
         sequence.computed, sequence.overtaken = hit * BLOCK_TOKENS, 0
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        for group, window in enumerate(self._windows):
+        for group, window in enumerate(self.windows):
             first = first_needed(window, sequence.computed)
             held = [self.pool.hold((group, key)) for key in sequence.keys[first:hit]]
             sequence.tables.append(array("i", [0] * first + held))
 
-    def _share(self, budget: int) -> Plan:
-        plan = {sequence: 1 for sequence in self.running.values() if sequence.uncomputed == 1}
-        prompts = [sequence for sequence in self.running.values() if sequence not in plan]
-        if not prompts:
-            return plan
-        left = min(MAX_CHUNK, max(budget - len(plan), budget // 2, 1))
-        # Short prompts go first, but can't starve the oldest.
-        oldest = prompts[0]
-        plan[oldest] = min(oldest.uncomputed, max(1, left // 4))
-        left -= plan[oldest]
-        for sequence in sorted(prompts, key=lambda sequence: sequence.uncomputed):
-            if not left:
-                break
-            planned = plan.get(sequence, 0)
-            plan[sequence] = min(sequence.uncomputed, planned + left)
-            left -= plan[sequence] - planned
-        return plan
-
     def _make_room(self, sequence: Sequence, plan: Plan) -> None:
         """Give it blocks for its planned tokens, preempting the youngest: itself, in the end."""
         missing = blocks_for(sequence.computed + plan[sequence]) - len(sequence.tables[0])
-        while missing * len(self._windows) > self.pool.available:
+        while missing * len(self.windows) > self.pool.available:
             _, youngest = self.running.popitem()
             self._release(youngest)
             self.waiting = {youngest.id: youngest} | self.waiting
@@ -145,7 +134,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         # Last blocks first: a prefix is of no use without its beginning.
-        firsts = [first_needed(window, sequence.computed) for window in self._windows]
+        firsts = [first_needed(window, sequence.computed) for window in self.windows]
         self.pool.release(
             table[index]
             for index in reversed(range(min(firsts), len(sequence.tables[0])))
@@ -155,18 +144,32 @@ class Scheduler:
         sequence.tables, sequence.computed = [], 0
 
     def _peak(self, sequence: Sequence) -> int:
-        return peak_blocks(self._windows, len(sequence.tokens), MAX_CHUNK)
+        return peak_blocks(self.windows, len(sequence.tokens), MAX_CHUNK)
 
     def _still_needs(self, sequence: Sequence) -> int:
         """Blocks that a running sequence will take to compute the tokens that it knows."""
         length = len(sequence.tables[0])
-        held = sum(length - first_needed(window, sequence.computed) for window in self._windows)
-        unallocated = (blocks_for(len(sequence.tokens)) - length) * len(self._windows)
+        held = sum(length - first_needed(window, sequence.computed) for window in self.windows)
+        unallocated = (blocks_for(len(sequence.tokens)) - length) * len(self.windows)
         return min(unallocated, self._peak(sequence) - held)
 
 
-def _reusable_blocks(sequence: Sequence) -> int:
-    return sequence.first_output_position // BLOCK_TOKENS
+def _share(sequences: list[Sequence], budget: int) -> Plan:
+    plan = {sequence: 1 for sequence in sequences if sequence.uncomputed == 1}
+    prompts = [sequence for sequence in sequences if sequence not in plan]
+    if not prompts:
+        return plan
+    # Short prompts go first, but can't starve the oldest.
+    oldest = prompts[0]
+    plan[oldest] = min(oldest.uncomputed, max(1, budget // 4))
+    left = budget - plan[oldest]
+    for sequence in sorted(prompts, key=lambda sequence: sequence.uncomputed):
+        if not left:
+            break
+        planned = plan.get(sequence, 0)
+        plan[sequence] = min(sequence.uncomputed, planned + left)
+        left -= plan[sequence] - planned
+    return plan
 
 
 def _unfinished_keys(sequence: Sequence) -> list[bytes]:

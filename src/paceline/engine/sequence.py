@@ -2,7 +2,7 @@
 
 from array import array
 
-from paceline.kv.keys import extend_keys
+from paceline.kv.keys import BLOCK_TOKENS, extend_keys
 from paceline.protocol import Finish, Logprobs, Submit
 
 
@@ -13,6 +13,7 @@ class Sequence:
         self.id, self.tenant, self.choice = request.id, request.tenant, request.choice
         self.sampling, self.prompt_length = request.sampling, request.prompt_length
         self.tokens = array("i", request.tokens)
+        self.alone = request.alone
         self.computed = 0
         self.cached_tokens: int | None = None  # found when it was first admitted
         self.prompt_logprobs: list[Logprobs] = []
@@ -40,7 +41,12 @@ class Sequence:
             return scored
         return len(self.tokens) - 1
 
+    @property
+    def reusable_blocks(self) -> int:
+        return self.first_output_position // BLOCK_TOKENS
+
     def append(self, token: int) -> Finish | None:
+        self.alone = False
         self.tokens.append(token)
         extend_keys(self.keys, self.root, self.tokens)
         if token in self.sampling.stop_tokens:

@@ -50,6 +50,15 @@ class Draws:
 
 
 @dataclass(frozen=True)
+class WeightSpace:
+    """Where matrices go, from `start` on. If `filled`, the same calls have put them there."""
+
+    memory: SharedMemory
+    start: int = 0
+    filled: bool = False
+
+
+@dataclass(frozen=True)
 class KVCache:
     """Blocks of `block_tokens` positions, `block_stride` bytes apart.
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from paceline.kv.keys import BLOCK_TOKENS, blocks_for
+from paceline.protocol import Name
 
 Window: TypeAlias = int | None
 _PAGE = 4096
@@ -37,6 +38,23 @@ class LayerGroups:
 def first_needed(window: Window, position: int) -> int:
     """The first block that the token at `position` attends to."""
     return max(0, position + 1 - window) // BLOCK_TOKENS if window else 0
+
+
+def names_needed(
+    windows: Sequence[Window],
+    keys: Sequence[bytes],
+    point: int,
+    start: int = 0,
+    stop: int | None = None,
+) -> list[Name]:
+    """The blocks that it takes to resume after `point` blocks, within `start:stop`, in order."""
+    firsts = [first_needed(window, point * BLOCK_TOKENS) for window in windows]
+    return [
+        (group, keys[index])
+        for index in range(max(start, min(firsts)), point if stop is None else stop)
+        for group, first in enumerate(firsts)
+        if index >= first
+    ]
 
 
 def peak_blocks(windows: Sequence[Window], tokens: int, chunk: int) -> int:

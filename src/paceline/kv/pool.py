@@ -2,22 +2,23 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import TypeAlias
 
-Name: TypeAlias = tuple[int, bytes]  # a layer group and a block key
+from paceline.protocol import Name
 
 
 class BlockPool:
     """A block is held, idle (named, and kept until its memory is needed) or free."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, generations: memoryview) -> None:
+        """`generations` has a counter for each block, which rises when the block is evicted."""
+        self.size, self._generations = len(generations), generations
         self.touched = 0  # blocks from here on have never been used, and take no memory
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # the first is evicted first
         self._free: list[int] = []
         self._blocks: dict[Name, int] = {}
         self._names: dict[int, Name] = {}
+        self._changes: dict[Name, bool] = {}
 
     @property
     def in_use(self) -> int:
@@ -33,6 +34,20 @@ class BlockPool:
     def is_held(self, name: Name) -> bool:
         return self._blocks[name] in self._holders
 
+    def locate(self, name: Name) -> tuple[int, int] | None:
+        """A block and its generation, for any thread. The bytes are good while that lasts."""
+        if (block := self._blocks.get(name)) is None:
+            return None
+        generation = self._generations[block]
+        return (block, generation) if self._names.get(block) == name else None
+
+    def take_changes(self) -> tuple[list[Name], list[Name]]:
+        """The names that were stored and that were evicted since the last call."""
+        changes, self._changes = self._changes.items(), {}
+        return [name for name, here in changes if here], [
+            name for name, here in changes if not here
+        ]
+
     def hold(self, name: Name) -> int:
         block = self._blocks[name]
         self._idle.pop(block, None)
@@ -47,7 +62,10 @@ class BlockPool:
             block, self.touched = self.touched, self.touched + 1
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._blocks[self._names.pop(block)]
+            name = self._names.pop(block)
+            del self._blocks[name]
+            self._generations[block] += 1
+            self._changes[name] = False
         self._holders[block] = 1
         return block
 
@@ -57,6 +75,7 @@ class BlockPool:
             self.release([block])
             return self.hold(name)
         self._blocks[name], self._names[block] = block, name
+        self._changes[name] = True
         return block
 
     def release(self, blocks: Iterable[int]) -> None:

@@ -6,7 +6,7 @@ from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
 from paceline.errors import StartupError, one_line
-from paceline.host import require_memory
+from paceline.host import available_memory, require_memory
 from paceline.models.folder import read_config, weight_files
 
 _SMALL_FILES = [
@@ -70,6 +70,6 @@ def _download(name: str, revision: str | None, may_shrink: bool) -> Path:
         if not listed:
             raise StartupError(f"{name} has no weights in the safetensors format")
         size = sum(file.file_size or 0 for file in listed)
-        require_memory(size // 2 if may_shrink else size, "the model's weights")
+        require_memory(size // 2 if may_shrink else size, "the model's weights", available_memory())
         snapshot_download(name, revision=commit, allow_patterns=names)
     return folder

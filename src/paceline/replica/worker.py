@@ -1,71 +1,96 @@
-"""Loads a model, then alternates between the gateway's messages and the engine's steps."""
+"""A replica at work: it alternates between its messages and its engine's steps."""
 
-import gc
+import contextlib
 import time
-from array import array
-from pathlib import Path
 from queue import Empty
-
-import torch
+from typing import NoReturn
 
 from paceline.engine.engine import Engine
-from paceline.engine.loader import load_engine
-from paceline.errors import StartupError
-from paceline.protocol import Cancel, Failed, Load, Loading, Sampling, Submit
+from paceline.kv.archiver import Archiver
+from paceline.kv.disk import Disk
+from paceline.kv.holder import Holder
+from paceline.protocol import (
+    Cancel,
+    Fetch,
+    Forget,
+    Pulled,
+    Ready,
+    Report,
+    SharingOptions,
+    Status,
+    Submit,
+    Trial,
+)
+from paceline.replica.intake import Intake, Pull
 from paceline.replica.link import GatewayLink
+from paceline.replica.puller import ThreadedPuller
 
-_PROGRESS_SECONDS = 0.1
-_IDLE_SECONDS = 1
-
-
-def run(link: GatewayLink) -> None:
-    order = link.inbox.get()
-    assert isinstance(order, Load)
-    try:
-        engine = _load(link, order)
-    except StartupError as error:
-        link.send(Failed(str(error)))
-        return
-    link.send(engine.facts)
-    while True:
-        if not engine.has_work:
-            _handle(engine, _await_message(engine, link))
-        while not link.inbox.empty():
-            _handle(engine, link.inbox.get())
-        link.send(engine.step())
+_IDLE_SECONDS = 1  # between looks at deadlines, and before idle work begins
+_FLUSH_SECONDS = 2
 
 
-def _load(link: GatewayLink, order: Load) -> Engine:
-    reported = 0.0
+class Worker:
+    def __init__(
+        self, link: GatewayLink, engine: Engine, sharing: SharingOptions, disk: Disk | None
+    ) -> None:
+        self._link, self._engine, locate = link, engine, engine.scheduler.pool.locate
+        self._holder = Holder(engine.store, locate, sharing.secret, sharing.transport)
+        self._puller = ThreadedPuller(engine, sharing.secret, disk, link.inbox.put)
+        self._intake = Intake(
+            engine.scheduler, self._puller, disk.has if disk else None, time.monotonic
+        )
+        self._archiver = archiver = Archiver(disk, engine.store, locate) if disk else None
+        self._pulls: list[Pulled] = []
+        engine.on_trial = lambda attempt: link.send(Trial(attempt))
+        if archiver:
+            link.before_exit = lambda: archiver.flush(_FLUSH_SECONDS)
 
-    def report(done: int, total: int) -> None:
-        nonlocal reported
-        if time.monotonic() - reported > _PROGRESS_SECONDS:
-            reported = time.monotonic()
-            link.send(Loading(done, total))
+    def run(self) -> NoReturn:
+        engine, inbox = self._engine, self._link.inbox
+        self._link.send(Ready(engine.facts, self._holder.address, engine.pacer.tokens_per_second))
+        report = Report([], Status())
+        while True:
+            if not (report.computed_tokens and engine.has_work):
+                self._wait()
+            while not inbox.empty():
+                self._handle(inbox.get())
+            unchanged, report = Report([], report.status), self._step()
+            if report != unchanged:
+                self._link.send(report)
 
-    torch.set_num_threads(order.options.threads)
-    engine = load_engine(Path(order.folder), order.options, report)
-    torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
-    # Whatever is compiled or fails on first use should do so before the first request.
-    engine.submit(Submit(-1, array("i", [0]).tobytes(), 1, Sampling(max_tokens=1)))
-    engine.step()
-    gc.freeze()
-    return engine
-
-
-def _await_message(engine: Engine, link: GatewayLink) -> object:
-    try:
-        return link.inbox.get(timeout=_IDLE_SECONDS)
-    except Empty:
-        while link.inbox.empty() and engine.use_idle_moment():
+    def _wait(self) -> None:
+        inbox = self._link.inbox
+        with contextlib.suppress(Empty):
+            return self._handle(inbox.get(timeout=_IDLE_SECONDS))
+        while inbox.empty() and self._engine.use_idle_moment():
             pass
-        return link.inbox.get()
 
+    def _handle(self, message: object) -> None:
+        match message:
+            case Submit(alone=True):
+                self._link.send(Trial(message.id))
+                self._intake.submit(message)
+                self._link.send(Trial(None))
+            case Submit():
+                self._intake.submit(message)
+            case Fetch():
+                self._intake.fetch(message)
+            case Cancel():
+                self._intake.cancel(message.id)
+            case Forget():
+                self._puller.forget(message.peer)
+            case Pull():
+                self._intake.finish_pull(message)
+                self._pulls.append(self._puller.describe(message))
 
-def _handle(engine: Engine, message: object) -> None:
-    match message:
-        case Submit():
-            engine.submit(message)
-        case Cancel():
-            engine.cancel(message.id)
+    def _step(self) -> Report:
+        self._intake.expire()
+        report = self._engine.step()
+        # A prompt's first blocks go last, since the rest are of no use without them.
+        used = [name for it in report.outputs for name in reversed(self._intake.note_output(it))]
+        if self._archiver:
+            self._archiver.keep(report.stored + used)
+        report.pulls, self._pulls = self._pulls, []
+        report.status.waiting += self._intake.waiting
+        report.status.blocks_in_use = self._engine.scheduler.pool.in_use
+        return report

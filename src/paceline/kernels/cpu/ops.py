@@ -14,7 +14,7 @@ from paceline.kernels.cpu.pointer import BF16, F16, F32, Floats, operand_of
 from paceline.kernels.cpu.record import lay_out
 from paceline.kernels.cpu.threads import Program, Threads, address
 from paceline.kernels.cpu.vector import LOG2_E
-from paceline.kernels.ops import Attention, Batch, Draws, Forward, Norm, Rows
+from paceline.kernels.ops import Attention, Batch, Draws, Forward, Norm, Rows, WeightSpace
 from paceline.memory import private_bytes
 
 _STORED: dict[torch.dtype, type[Floats]] = {
@@ -28,12 +28,12 @@ _PIECE_QUERIES = 96  # enough to repay reading a segment, and few enough to shar
 class CpuOps:
     version = target.VERSION
 
-    def __init__(self, dtype: torch.dtype, threads: int, max_rows: int, weight_bytes: int) -> None:
+    def __init__(self, dtype: torch.dtype, threads: int, max_rows: int, space: WeightSpace) -> None:
         self.dtype, self._max_rows = dtype, max_rows
         self._stored = _STORED[dtype]
         self._operand = operand_of(self._stored)
         self._threads = Threads(threads, self._stored)
-        self._packer = Packer(dtype, self._stored, weight_bytes)
+        self._packer = Packer(dtype, self._stored, space)
         self._inputs = BatchInputs(max_rows)
         self._buffers = BufferPool(max_rows)
         self._program = Program(threads)

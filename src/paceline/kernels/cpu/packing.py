@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from paceline.kernels.cpu.pointer import Floats
 from paceline.kernels.cpu.target import HALF_PANEL, PANEL
-from paceline.kernels.ops import Rows
-from paceline.memory import SharedMemory, round_up
+from paceline.kernels.ops import Rows, WeightSpace
+from paceline.memory import round_up
 
 _SLICE_BYTES = 2 << 20  # read and packed at a time, so that loading needs no second copy
 
@@ -26,11 +26,9 @@ class PackedMatrix:
 
 
 class Packer:
-    def __init__(self, dtype: torch.dtype, stored: type[Floats], weight_bytes: int) -> None:
+    def __init__(self, dtype: torch.dtype, stored: type[Floats], space: WeightSpace) -> None:
         self._dtype, self._pack = dtype, stored.pack
-        # The rest is room for padding, and takes no memory unless it is written.
-        self._memory = SharedMemory("weights", 2 * weight_bytes + (64 << 20))
-        self._used = 0
+        self._memory, self._filled, self._used = space.memory, space.filled, space.start
 
     def plain(self, parts: Sequence[Rows], bias: torch.Tensor | None) -> PackedMatrix:
         outputs = sum(part.shape[0] for part in parts)
@@ -66,6 +64,11 @@ class Packer:
         padded = round_up(inputs, self._pack)
         panel_bytes = PANEL * padded * self._dtype.itemsize
         start, self._used = self._used, self._used + round_up(panels * panel_bytes, 256)
+        steps, address = padded // self._pack, self._memory.address + start
+        biases = torch.zeros(panels * PANEL) if bias is None else bias.flatten()
+        matrix = PackedMatrix(address, outputs, inputs, panels, steps, biases.numpy())
+        if self._filled:
+            return matrix
         self._memory.commit(self._used)
         # A pack moves as one integer.
         unit = torch.int32 if self._pack * self._dtype.itemsize == 4 else torch.int16
@@ -78,10 +81,7 @@ class Packer:
             if padded != inputs:
                 rows = torch.nn.functional.pad(rows, (0, padded - inputs))
             packed[first:last] = rows.contiguous().view(unit).view(last - first, PANEL, -1).mT
-        biases = torch.zeros(panels * PANEL) if bias is None else bias.flatten()
-        steps = padded // self._pack
-        address = self._memory.address + start
-        return PackedMatrix(address, outputs, inputs, panels, steps, biases.numpy())
+        return matrix
 
 
 def _padded_rows(parts: Sequence[Rows], start: int, stop: int) -> torch.Tensor:

@@ -1,0 +1,135 @@
+"""Sees each record through to its end, whichever replicas come and go. It does no I/O itself."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from paceline.cluster.member import Attempt, Member
+from paceline.cluster.metrics import Metrics
+from paceline.cluster.placer import Placer
+from paceline.cluster.quota import Quota
+from paceline.cluster.record import Record
+from paceline.errors import RequestError
+from paceline.protocol import Forget, Output, Report
+
+_MAX_CONVICTIONS = 2
+_RESTART_WAIT_SECONDS = 300
+
+
+class Dispatcher:
+    def __init__(
+        self, placer: Placer, quota: Quota, metrics: Metrics, clock: Callable[[], float]
+    ) -> None:
+        self._placer, self._quota, self._metrics, self._clock = placer, quota, metrics, clock
+        self._records: dict[Record, None] = {}
+        self._unplaced: dict[Record, float] = {}  # while there is no member: how long they wait
+
+    def submit(self, records: Sequence[Record]) -> None:
+        """Start all the choices of one request, or none."""
+        self._quota.take(records[0].tenant, len(records))
+        for record in records:
+            self._records[record] = None
+            self._place(record)
+
+    def cancel(self, records: Sequence[Record], reason: str) -> None:
+        """End those that have not ended."""
+        if live := [record for record in records if record in self._records]:
+            for record in live:
+                self._forget(record, reason)
+            self._placer.settle()
+
+    def fail_all(self, error: RequestError) -> None:
+        for record in list(self._records):
+            self._fail(record, error)
+
+    def join(self, member: Member) -> None:
+        self._placer.members.append(member)
+        unplaced, self._unplaced = self._unplaced, {}
+        for record in unplaced:
+            self._place(record)
+
+    def leave(self, member: Member) -> None:
+        """A member has died. Its records go on elsewhere, from their last token."""
+        placer = self._placer
+        placer.members.remove(member)
+        placer.directory.forget(member)
+        for other in placer.members:
+            other.send(Forget(member.peer))
+        orphans = list(member.attempts.values())
+        for attempt in orphans:
+            placer.withdraw(attempt.record)
+            if attempt.submitted and member.trial in (None, attempt.id):
+                attempt.record.strikes += 1
+                attempt.record.convictions += member.trial == attempt.id
+        for record in (attempt.record for attempt in orphans):
+            if record.convictions >= _MAX_CONVICTIONS:
+                message = f"{record.strikes} replicas died on this request, so it was given up"
+                self._fail(record, RequestError(message, status=500, code="replica_killed"))
+            elif record in self._records:
+                self._metrics.migrations.inc()
+                self._place(record)
+        placer.settle()
+
+    def on_report(self, member: Member, report: Report) -> None:
+        member.trial = None
+        self._placer.directory.remove(member, report.evicted)
+        self._placer.directory.add(member, report.stored)
+        has_news = bool(report.stored)
+        for output in report.outputs:
+            if attempt := member.attempts.get(output.id):
+                has_news |= not attempt.answered
+                self._on_output(attempt, output)
+        if has_news:
+            self._placer.settle()
+
+    def tick(self) -> None:
+        """Call it now and then, for the deadlines."""
+        self._placer.settle()
+        for record, deadline in list(self._unplaced.items()):
+            if self._clock() > deadline:
+                message = f"no replica came back within {_RESTART_WAIT_SECONDS} s"
+                self._fail(record, RequestError(message, status=503))
+
+    def _place(self, record: Record) -> None:
+        if not self._placer.members:
+            self._unplaced[record] = self._clock() + _RESTART_WAIT_SECONDS
+            return
+        self._placer.place(record)
+        if record.last_output is None:
+            record.replica = self._placer.attempts[record][-1].member.peer.name
+            record.listener.on_placed()
+
+    def _on_output(self, attempt: Attempt, output: Output) -> None:
+        record, attempts = attempt.record, self._placer.attempts[attempt.record]
+        if not attempt.answered:
+            attempt.answered, attempt.skipped_tokens = True, output.cached_tokens
+            self._placer.note_computed(attempt)
+            if attempt.prefill_only:
+                del attempt.member.attempts[attempt.id]  # but its lease lasts until the answer
+                return
+            if record.last_output is None:
+                # What its own prefill computed was not cached when it came.
+                record.cached_tokens = min(it.skipped_tokens for it in attempts)
+                record.pulled_tokens = output.pulled_tokens
+            if len(attempts) > 1:
+                self._placer.end(attempts.pop(0))
+        if output.error:
+            return self._fail(record, RequestError(output.error, status=500))
+        self._metrics.note_output(record, len(output.tokens))
+        record.output.extend(output.tokens)
+        record.last_output = time.monotonic()
+        record.strikes = record.convictions = record.replans = 0
+        if output.finish:
+            self._forget(record, output.finish)
+        record.listener.on_output(record, output)
+
+    def _fail(self, record: Record, error: RequestError) -> None:
+        if record in self._records:
+            self._forget(record, "error")
+            record.listener.abort(error)
+
+    def _forget(self, record: Record, reason: str) -> None:
+        del self._records[record]
+        self._unplaced.pop(record, None)
+        self._placer.withdraw(record)
+        self._quota.give_back(record.tenant)
+        self._metrics.note_end(record, reason)

@@ -1,0 +1,167 @@
+"""Starts attempts: where each runs, which blocks it waits for, and whom it pulls them from.
+
+A burst on one prefix and a prefill/decode pair are the same thing here: an attempt whose first
+blocks another is computing. Its member pulls them as they finish, and then computes the rest.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from paceline.cluster.directory import Directory
+from paceline.cluster.member import Attempt, Member
+from paceline.cluster.record import Record
+from paceline.cluster.router import Router, Routing
+from paceline.kv.groups import Window, names_needed, resume_point
+from paceline.kv.keys import BLOCK_TOKENS
+from paceline.protocol import Cancel, Fetch, Name, Sampling, Submit
+
+_WORTH_WAITING_BLOCKS = 2  # fewer are computed on the spot
+_PATIENCE_SECONDS = 2.0  # for another request's next block, on top of the time to compute them
+_MAX_REPLANS = 2  # after which the decoder computes the prompt itself
+
+
+class Placer:
+    def __init__(self, windows: Sequence[Window], routing: Routing, clock: Callable[[], float]):
+        self._windows, self._clock = windows, clock
+        self.directory = Directory()
+        self._router = Router(routing, self.directory)
+        self.members: list[Member] = []
+        self.attempts: dict[Record, list[Attempt]] = {}  # any prefill, and then the answer
+        self._waiting: dict[Attempt, None] = {}
+
+    def place(self, record: Record, target: Member | None = None) -> None:
+        """There must be a member. Call `settle` afterwards."""
+        chain = record.prompt.followed_by(record.output)
+        keys, length = chain.keys, len(chain.tokens)
+        scores_prompt = record.sampling.prompt_logprobs is not None and not record.output
+        limit = 0 if scores_prompt else (length - 1) // BLOCK_TOKENS
+        stored = resume_point(
+            self._windows, limit, lambda group, i: (group, keys[i]) in self.directory
+        )
+        point = next(
+            (i for i in range(stored, limit) if not self.directory.is_claimed(keys[i])), limit
+        )
+        if point - stored < _WORTH_WAITING_BLOCKS or record.is_suspect:
+            point = stored
+
+        prefix = names_needed(self._windows, keys, point)
+        prefillers = [member for member in self.members if member.role == "prefill"]
+        answerers = [member for member in self.members if member.role != "prefill"]
+        target = target or self._router.for_answer(answerers or prefillers, prefix, length)
+        attempts = []
+        is_worth_it = limit - point >= _WORTH_WAITING_BLOCKS and record.replans <= _MAX_REPLANS
+        if prefillers and target.role == "decode" and is_worth_it and not record.is_suspect:
+            prefiller = self._router.for_prefill(prefillers, prefix, length)
+            attempts.append(
+                Attempt(record, prefiller, chain, limit * BLOCK_TOKENS, point, stored, True)
+            )
+            point = limit
+        attempts.append(Attempt(record, target, chain, length, point, stored, False))
+
+        self.attempts[record] = attempts
+        for attempt in attempts:
+            attempt.member.attempts[attempt.id] = attempt
+            attempt.set_queued(attempt.length - attempt.point * BLOCK_TOKENS)
+            if not record.is_suspect:
+                self.directory.claim(attempt, keys[attempt.point : attempt.length // BLOCK_TOKENS])
+            self._waiting[attempt] = None
+            self._extend_deadline(attempt)
+            self._advance(attempt)
+
+    def withdraw(self, record: Record) -> None:
+        """End a record's attempts. Call `settle` afterwards."""
+        for attempt in self.attempts.pop(record, []):
+            self.end(attempt)
+
+    def end(self, attempt: Attempt) -> None:
+        self.note_computed(attempt)
+        self._waiting.pop(attempt, None)
+        attempt.member.attempts.pop(attempt.id, None)
+        attempt.member.send(Cancel(attempt.id))
+
+    def note_computed(self, attempt: Attempt) -> None:
+        self.directory.drop_claims(attempt)
+        attempt.set_queued(0)
+
+    def settle(self) -> None:
+        """Move waiting attempts on, after blocks were stored or claims dropped, or time passed."""
+        while stranded := [it for it in list(self._waiting) if not self._advance(it)]:
+            for record in dict.fromkeys(attempt.record for attempt in stranded):
+                target = self.attempts[record][-1].member
+                record.replans += 1
+                self.withdraw(record)
+                self.place(record, target)
+
+    def _advance(self, attempt: Attempt) -> bool:
+        """Fetch what has become ready, and submit once all is. False if a block is not coming."""
+        keys, before = attempt.chain.keys, attempt.ready
+        while attempt.ready < attempt.point and not self._is_pending(keys[attempt.ready]):
+            attempt.ready += 1
+        if attempt.ready > before:
+            self._extend_deadline(attempt)
+        names = names_needed(self._windows, keys, attempt.point, attempt.fetched, attempt.ready)
+        if not all(name in self.directory for name in names):
+            return False
+        attempt.fetched = attempt.ready
+        is_due = attempt.ready == attempt.point or self._is_out_of_patience(attempt)
+        self._fetch(attempt, names, is_due)
+        if is_due:
+            self._submit(attempt)
+        return True
+
+    def _is_pending(self, key: bytes) -> bool:
+        groups = range(len(self._windows))
+        return self.directory.is_claimed(key) and any(
+            (it, key) not in self.directory for it in groups
+        )
+
+    def _extend_deadline(self, attempt: Attempt) -> None:
+        computing = (
+            (attempt.point - attempt.ready) * BLOCK_TOKENS / attempt.member.tokens_per_second
+        )
+        attempt.deadline = self._clock() + _PATIENCE_SECONDS + computing
+
+    def _is_out_of_patience(self, attempt: Attempt) -> bool:
+        # Its own prefill is worth any queue: that ends only with an answer or a dead replica.
+        first = self.attempts[attempt.record][0]
+        return (first is attempt or first.answered) and self._clock() > attempt.deadline
+
+    def _fetch(self, attempt: Attempt, names: list[Name], is_last: bool) -> None:
+        own, source = attempt.member, None
+        by_source: dict[Member, list[Name]] = defaultdict(list, {own: []})
+        for name in names:
+            holders = self.directory.holders(name)
+            if own in holders:
+                source = own
+            elif source is None or source not in holders:
+                source = min(holders, key=lambda member: member.queued_tokens)
+            by_source[source].append(name)
+        if len(by_source) > 1 or not is_last:  # or else there is nothing to keep its own blocks for
+            for source, held in by_source.items():
+                if held:
+                    own.send(Fetch(attempt.id, held, None if source is own else source.peer))
+
+    def _submit(self, attempt: Attempt) -> None:
+        record, chain, sampling = attempt.record, attempt.chain, attempt.record.sampling
+        prompt_length = len(record.prompt.tokens)
+        if attempt.prefill_only:
+            sampling, prompt_length = Sampling(max_tokens=0), attempt.length
+        elif record.output:
+            sampling = msgspec.structs.replace(sampling, prompt_logprobs=None)
+        del self._waiting[attempt]
+        attempt.submitted = True
+        attempt.member.send(
+            Submit(
+                attempt.id,
+                chain.tokens[: attempt.length].tobytes(),
+                prompt_length,
+                sampling,
+                record.choice,
+                chain.root,
+                record.tenant,
+                lease=attempt.prefill_only,
+                alone=record.is_suspect,
+            )
+        )

@@ -1,0 +1,35 @@
+"""Sizes each step's share of prompt tokens by how long steps have been taking."""
+
+from paceline.engine.scheduler import Plan, Scheduler
+
+MIN_BUDGET = 48  # below this, reading the weights takes longer than computing with them
+_STEP_SECONDS = 0.25  # what a prompt may add to a running stream's wait for its next token
+_UNWATCHED_STEP_SECONDS = 0.75  # with no stream running, only newcomers wait
+_GENTLE_BACKLOG = 256
+_GENTLE_SHARE = 0.4  # of a step of streams alone
+
+
+class Pacer:
+    def __init__(self, gentle: bool) -> None:
+        """A `gentle` one is a decode replica's: it spreads the prompts' tails over many steps."""
+        self._gentle = gentle
+        self.tokens_per_second = 0.0
+        self._quiet_seconds = 0.0  # of the last step that held no prompt
+
+    def observe(self, plan: Plan, seconds: float) -> None:
+        tokens = sum(plan.values())
+        if tokens == len(plan):
+            self._quiet_seconds = seconds
+        elif tokens >= MIN_BUDGET or not self.tokens_per_second:
+            self.tokens_per_second = tokens / seconds
+
+    def budget(self, scheduler: Scheduler) -> int:
+        streaming = any(sequence.generated for sequence in scheduler.running.values())
+        if streaming and self._gentle and _backlog(scheduler) <= _GENTLE_BACKLOG:
+            return max(4, int(self.tokens_per_second * self._quiet_seconds * _GENTLE_SHARE))
+        seconds = _STEP_SECONDS if streaming else _UNWATCHED_STEP_SECONDS
+        return max(1, int(self.tokens_per_second * seconds) // MIN_BUDGET) * MIN_BUDGET
+
+
+def _backlog(scheduler: Scheduler) -> int:
+    return sum(sequence.uncomputed - 1 for sequence in scheduler.running.values())
