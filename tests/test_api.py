@@ -226,7 +226,17 @@ def test_a_prompt_past_the_context(server, stream):
         (TEXT, b"{", 400, "not JSON"),
         (TEXT, b"[" * 100_000, 400, "recursion"),
         (TEXT, b" " * (17 << 20), 413, "16 MiB"),
+        (TEXT, {"prompt": 5}, 400, "a string or a list"),
+        (
+            TEXT,
+            {"prompt": "a", "logit_bias": dict.fromkeys(range(10**5), 200)},
+            400,
+            "limit is 1024",
+        ),
+        (TEXT, {"prompt": ["a" * 60] * 16, "n": 128, "echo": True, "logprobs": 20}, 400, "2097152"),
         (CHAT, {"messages": []}, 400, "messages"),
+        (CHAT, {"messages": [{"role": "user"}]}, 400, "needs content"),
+        (CHAT, {"messages": [{"role": "user", "content": [0] * 10**5}]}, 400, "16384 parts"),
         (CHAT, {"messages": [{"role": "robot"}]}, 400, "'robot'"),
         (
             CHAT,
@@ -266,16 +276,24 @@ def test_a_body_of_unstated_length_is_limited_too(server):
 
 
 def test_slow_tokenizing_holds_nobody_up(server):
-    with ThreadPoolExecutor(1) as pool:
-        slow = pool.submit(server.http.post, "/tokenize", json={"prompt": "a b " * 2**20})
+    with ThreadPoolExecutor(40) as pool:  # more than any pool of threads in the server
+        bodies = [{"prompt": "a b " * 2**20}] + [{"prompt": "a b " * 2**15}] * 39
+        slow = [pool.submit(server.http.post, "/tokenize", json=body) for body in bodies]
         time.sleep(0.3)
         answered = 0
-        while not slow.done():
+        while not all(it.done() for it in slow):
             assert server.answers("/health")
             assert chat(server, stream=True) == ("go HALT!", "stop")
             answered += 1
-    assert slow.result().json()["count"] == 4 * 2**20 + 1
+    assert slow[0].result().json()["count"] == 4 * 2**20 + 1
     assert answered > 5
+
+
+def test_completions_take_logprobs_as_a_flag_too(server):
+    off, on = (
+        server.complete("L", logprobs=flag)["choices"][0]["logprobs"] for flag in (False, True)
+    )
+    assert (off, on["tokens"]) == (None, ["T", "!", "</s>"])
 
 
 def test_routes_that_describe_the_server(server):

@@ -59,6 +59,8 @@ def copy(random_model, tmp_path):
         (edit_json("config.json", hidden_size="wide"), "hidden_size"),
         (edit_json("config.json", intermediate_size=100), "config.json implies"),
         (edit_json("config.json", num_hidden_layers=3), "lacks the tensor model.layers.2"),
+        (edit_json("config.json", num_hidden_layers=1), "has model.layers.1."),
+        (rewrite("chat_template.jinja", lambda _: b"\n"), "template is empty"),
         (edit_json("generation_config.json", top_p=7), "top_p in"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -123,7 +125,7 @@ def test_no_process_outlives_the_server(random_model, number, moment):
     ("number", "ending"), [(signal.SIGTERM, "length"), (signal.SIGINT, "error")]
 )
 def test_sigterm_lets_streams_finish_and_ctrl_c_tells_them(random_model, number, ending):
-    fields = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True}
+    fields = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True, "n": 2}
     with Server(random_model) as server, server.stream(**fields) as response:
         chunks = events(response)
         next(chunks)

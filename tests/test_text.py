@@ -1,5 +1,8 @@
 """Tokens to text, and stop strings."""
 
+import json
+import shutil
+
 import pytest
 import tokenizers
 import transformers
@@ -8,6 +11,7 @@ from hypothesis import strategies as st
 from servers import SMOL_135M
 from tokenizers import decoders, normalizers
 
+from paceline.api.served import TextSide
 from paceline.chat.detokenizer import Detokenizer
 from paceline.chat.stops import StopFilter
 from paceline.chat.tokenizer import Tokenizer
@@ -58,6 +62,21 @@ def test_only_a_continuation_keeps_sentence_pieces_first_space(sentence_piece, t
     tokens = sentence_piece.encode(text, False)
     assert detokenize(sentence_piece, tokens) == text
     assert detokenize(sentence_piece, tokens, starts_text=False) == f" {text}"
+
+
+def test_the_class_in_the_tokenizers_config_decides_the_ids(sentence_piece, tmp_path):
+    sentence_piece.library.save_pretrained(tmp_path)
+    settings = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "eos_token": "</s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    reference, ours = transformers.AutoTokenizer.from_pretrained(tmp_path), Tokenizer(tmp_path)
+    for text in (" a", "a</s>\nb"):
+        assert ours.encode(text, True).tolist() == reference.encode(text)
+
+
+def test_a_model_that_does_not_sample_defaults_to_greedy(random_model, tmp_path):
+    folder = shutil.copytree(random_model, tmp_path / "copy")
+    (folder / "generation_config.json").write_text('{"do_sample": false, "temperature": 0.7}')
+    assert TextSide(folder, None).defaults == {"temperature": 0}
 
 
 @given(

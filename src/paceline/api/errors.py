@@ -62,8 +62,12 @@ def _explain(problem: dict[str, Any]) -> RequestError:
         )
     if not path:
         return RequestError(f"the body must be a JSON object: {problem['msg']}")
+    if path[0] == "prompt":  # the rest is a place in its normal form, not in the request
+        path = path[:1]
     field = ".".join(map(str, path))
     if problem["type"] == "extra_forbidden":
         return RequestError(f"{field} is not supported", code="unsupported_parameter", param=field)
     given = f", not {problem['input']!r}" if problem["type"] == "literal_error" else ""
-    return RequestError(f"{field}: {problem['msg']}{given}", param=field)
+    return RequestError(
+        f"{field}: {problem['msg'].removeprefix('Value error, ')}{given}", param=field
+    )

@@ -1,8 +1,9 @@
 """Sends a job's answer, whole or as server-sent events, and ends the job if its client leaves."""
 
 import asyncio
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Protocol, TypeVar
 
 import msgspec
 from starlette.responses import Response
@@ -15,6 +16,8 @@ from paceline.errors import RequestError
 
 KEEP_ALIVE_SECONDS = 5.0
 _HUNG_UP = 499
+_QUICK_LOGPROBS = 128
+Spelled = TypeVar("Spelled")
 # JSON allows these as they are, but some clients split a stream's lines at them.
 _LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 
@@ -59,13 +62,9 @@ class Reply(Response):
             await job.news.wait()
             job.news.clear()
         choices = sorted(job.take(), key=lambda choice: choice[0])
-        if any(delta.scored for _, delta in choices):  # spelling many logprobs takes a while
-            whole = await asyncio.to_thread(self._form.whole, choices)
-        else:
-            whole = self._form.whole(choices)
-        await Response(_encode(whole), 200, self._replica_header(), "application/json")(
-            scope, receive, send
-        )
+        response = await _spell(choices, lambda: json_response(self._form.whole(choices)))
+        response.headers.update(self._replica_header())
+        await response(scope, receive, send)
 
     async def _send_events(self, send: Send) -> None:
         job, form, loop = self._job, self._form, asyncio.get_running_loop()
@@ -84,7 +83,8 @@ class Reply(Response):
             await self._await_news(sent)
             ended = job.ended
             try:
-                body = b"".join(_events(form.chunks(*choice)) for choice in job.take())
+                choices = job.take()
+                body = await _spell(choices, partial(self._chunks, choices))
                 body += _events(form.closing()) if ended else b""
             except RequestError as error:
                 body = b"data: %b\n\n" % error_body(error)
@@ -98,6 +98,9 @@ class Reply(Response):
             await send({"type": "http.response.body", "body": body, "more_body": not ended})
             sent = loop.time()
 
+    def _chunks(self, choices: list[tuple[int, Delta]]) -> bytes:
+        return b"".join(_events(self._form.chunks(*choice)) for choice in choices)
+
     async def _await_news(self, last_sent: float) -> None:
         """Or until a keep-alive is due."""
         news = self._job.news
@@ -108,6 +111,16 @@ class Reply(Response):
     def _replica_header(self) -> dict[str, str]:
         replica = self._job.records[0].replica
         return {"x-paceline-replica": replica} if replica else {}
+
+
+def json_response(content: object) -> Response:
+    return Response(_encode(content), media_type="application/json")
+
+
+async def _spell(choices: list[tuple[int, Delta]], spell: Callable[[], Spelled]) -> Spelled:
+    """Many logprobs take a while, and would hold up other streams."""
+    is_slow = sum(len(delta.scored) for _, delta in choices) > _QUICK_LOGPROBS
+    return await asyncio.to_thread(spell) if is_slow else spell()
 
 
 def _events(chunks: Iterable[object]) -> bytes:

@@ -1,6 +1,6 @@
 """Request bodies. A field that is not known here is refused, since it might change the answer."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -15,7 +15,8 @@ from pydantic import (
 
 MAX_CHOICES = 128
 MAX_PROMPTS = 1024
-MAX_MESSAGES = 16384
+MAX_PARTS = 16384  # in all the messages of a chat
+MAX_ECHOED_LOGPROBS = 1 << 21
 MAX_LOGPROBS = 20
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
@@ -24,12 +25,14 @@ MAX_LISTED_TOKENS = 1024  # in logit_bias and in stop_token_ids
 _ANY = object()
 
 
-def _listed(value: object) -> object:
+def _listed(value: object) -> list[Any]:
+    if not isinstance(value, str | list):
+        raise ValueError("it must be a string or a list")
     return [value] if isinstance(value, str) else value
 
 
 def _as_parts(content: object) -> object:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return [{"type": "text", "text": content}] if isinstance(content, str) else _listed(content)
 
 
 def _as_prompts(prompt: object) -> object:
@@ -37,11 +40,29 @@ def _as_prompts(prompt: object) -> object:
     return [prompt] if is_tokens else _listed(prompt)
 
 
+# These two count before anything is validated, which would hold up every other request.
+
+
+def _few_biases(biases: object) -> object:
+    if isinstance(biases, dict) and len(biases) > MAX_LISTED_TOKENS:
+        raise ValueError(f"it has {len(biases)} tokens; the limit is {MAX_LISTED_TOKENS}")
+    return biases
+
+
+def _few_parts(messages: object) -> object:
+    if isinstance(messages, list) and len(messages) <= MAX_PARTS:
+        contents = [message.get("content") for message in messages if isinstance(message, dict)]
+        if sum(len(it) if isinstance(it, list) else 1 for it in contents) <= MAX_PARTS:
+            return messages
+    raise ValueError(f"it must be a list of messages, with at most {MAX_PARTS} parts in all")
+
+
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Prompt = Annotated[
     Annotated[str, Tag("text")] | Annotated[TokenIds, Tag("tokens")],
     Discriminator(lambda prompt: "tokens" if isinstance(prompt, list) else "text"),
 ]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
@@ -103,9 +124,7 @@ class Generation(Body):
     presence_penalty: float | None = Field(None, ge=-2, le=2)
     frequency_penalty: float | None = Field(None, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, max_length=MAX_LISTED_TOKENS
-    )
+    logit_bias: Annotated[dict[int, Bias], BeforeValidator(_few_biases)] = {}
     stop: Annotated[
         list[Stop],
         Field(max_length=MAX_STOPS),
@@ -121,6 +140,14 @@ class Generation(Body):
 
 
 class CompletionRequest(Generation):
+    @model_validator(mode="before")
+    @classmethod
+    def _read_flag_as_count(cls, body: object) -> object:
+        """Clients that are written for chat send `logprobs` as a flag."""
+        if isinstance(body, dict) and isinstance(flag := body.get("logprobs"), bool):
+            return body | {"logprobs": 1 if flag else None}
+        return body
+
     prompt: Annotated[
         list[Prompt],
         Field(min_length=1, max_length=MAX_PROMPTS),
@@ -129,7 +156,7 @@ class CompletionRequest(Generation):
         ),
     ]
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    logprobs: StrictInt | None = Field(None, ge=0, le=MAX_LOGPROBS)
     add_special_tokens: bool = True
 
 
@@ -151,13 +178,19 @@ class ChatMessage(Body):
     ] = []
     name: str | None = None
 
+    @model_validator(mode="after")
+    def _require_content(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"a {self.role} message needs content")
+        return self
+
     def for_template(self) -> dict[str, Any]:
         message = {"role": self.role, "content": "\n".join(part.text for part in self.content)}
         return message | ({"name": self.name} if self.name else {})
 
 
 Messages = Annotated[
-    list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    list[ChatMessage], Field(min_length=1, fail_fast=True), BeforeValidator(_few_parts)
 ]
 
 

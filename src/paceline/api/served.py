@@ -13,7 +13,9 @@ from paceline.api.schemas import ChatMessage, Generation, TemplateOptions
 from paceline.chat.template import ChatTemplate
 from paceline.chat.tokenizer import Tokenizer
 from paceline.cluster.deployment import Deployment
+from paceline.cluster.record import TokenChain
 from paceline.errors import RequestError, StartupError
+from paceline.kv.keys import chain_root
 from paceline.models.folder import read_generation_config
 from paceline.protocol import Sampling
 
@@ -30,6 +32,8 @@ class TextSide:
         self.tokenizer = Tokenizer(folder)
         self.template = ChatTemplate(self.tokenizer, folder, chat_template)
         settings = read_generation_config(folder)
+        if settings.get("do_sample") is False:
+            settings["temperature"] = 0
         ends = settings["eos_token_id"]
         ends = [*(ends if isinstance(ends, list) else [ends]), self.tokenizer.library.eos_token_id]
         try:
@@ -90,6 +94,9 @@ class ServedModel:
             raise self._too_long(f"the prompt has {len(prompt)} tokens", param)
         self.tokenizer.check_tokens(prompt, self.vocabulary, param)
         return array("i", prompt)
+
+    def chain(self, tokens: "array[int]", tenant: str, salt: str | None) -> TokenChain:
+        return TokenChain(chain_root(self.deployment.facts.fingerprint, tenant, salt), tokens)
 
     def sampling(self, body: Generation, prompt_length: int, **logprobs: Any) -> Sampling:
         caps = [cap for cap in (body.max_tokens, body.max_completion_tokens) if cap is not None]

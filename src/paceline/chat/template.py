@@ -19,6 +19,8 @@ class ChatTemplate:
         # Arguments of the library's call, which a request must not reach.
         self._reserved = {*inspect.signature(self._apply).parameters, "messages", "conversations"}
         if self._source is not None:
+            if not self._source.strip():
+                raise StartupError("the chat template is empty")
             try:
                 self.render([{"role": "user", "content": "Hello"}], {})
             except RequestError as error:

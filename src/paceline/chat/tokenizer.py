@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import tempfile
 from array import array
 from collections.abc import Sequence
@@ -11,8 +12,11 @@ from typing import Any
 from paceline.errors import RequestError, StartupError, one_line
 from paceline.models.folder import read_json, read_text
 
+_VOCABULARIES = {"tokenizer.json", "vocab.json", "tokenizer.model"}
 _FILES = (
-    "tokenizer.json",
+    *_VOCABULARIES,
+    "merges.txt",
+    "config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -81,22 +85,22 @@ def _load(folder: Path) -> Any:
     # The gateway's threads are its only parallelism: the cores belong to the replicas.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    import transformers
+    from transformers import AutoTokenizer
 
-    try:
-        if not (folder / "tokenizer.json").exists():
-            if not any(folder.glob("tokenizer.model")) and not any(folder.glob("vocab.json")):
-                raise StartupError(f"{folder} has no tokenizer.json")
-            # Slower, since it imports torch, but it can convert the older formats.
-            return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        # The library reads only UTF-8 with no byte order mark, so it gets clean copies.
-        with tempfile.TemporaryDirectory() as clean:
-            for path in filter(Path.exists, (folder / name for name in _FILES)):
-                if path.suffix == ".json" and path.name != "tokenizer.json":
-                    read_json(path)  # so that an error names the file
+    files = [path for name in _FILES if (path := folder / name).exists()]
+    if not _VOCABULARIES & {path.name for path in files}:
+        raise StartupError(f"{folder} has no tokenizer.json")
+    # The library reads only UTF-8 with no byte order mark, so it gets clean copies.
+    with tempfile.TemporaryDirectory() as clean:
+        for path in files:
+            if path.suffix == ".json" and path.name not in _VOCABULARIES:
+                read_json(path)  # so that an error names the file
+            if path.suffix == ".model":
+                shutil.copy(path, clean)
+            else:
                 Path(clean, path.name).write_text(read_text(path), "utf-8")
-            return transformers.PreTrainedTokenizerFast.from_pretrained(clean)
-    except StartupError:
-        raise
-    except Exception as error:  # the library raises plain Exceptions
-        raise StartupError(f"can't load the tokenizer in {folder}: {one_line(error)}") from error
+        try:
+            return AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
+        except Exception as error:  # the library raises plain Exceptions
+            reason = one_line(error).replace(clean, str(folder))
+            raise StartupError(f"can't load the tokenizer in {folder}: {reason}") from error

@@ -54,6 +54,9 @@ def run_server(options: ServerOptions) -> None:
     log.setLevel(logging.INFO)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # each client takes one
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # The gateway holds no tensors. This keeps the tokenizer's library from importing PyTorch
+    # anyway, which takes longer than the rest of its start and triples its memory.
+    sys.modules["torch"] = None  # type: ignore[assignment]
     status = 0
     try:
         uvloop.new_event_loop().run_until_complete(_serve(options))

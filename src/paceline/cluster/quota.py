@@ -13,7 +13,7 @@ class Quota:
         self._used = dict.fromkeys(tenants, 0)
         self._kept = max(limit // (2 * len(self._used)), int(limit >= len(self._used)))
 
-    def check(self, tenant: str, count: int) -> None:
+    def take(self, tenant: str, count: int) -> None:
         others = [used for name, used in self._used.items() if name != tenant]
         if count > (most := self._limit - self._kept * len(others)):
             raise RequestError(
@@ -22,10 +22,7 @@ class Quota:
         if self._used[tenant] + count + sum(max(used, self._kept) for used in others) > self._limit:
             message = "the queue is full; try again shortly"
             raise RequestError(message, status=429, code="rate_limit_exceeded")
-
-    def take(self, tenant: str, count: int) -> None:
-        self.check(tenant, count)
         self._used[tenant] += count
 
-    def give_back(self, tenant: str) -> None:
-        self._used[tenant] -= 1
+    def give_back(self, tenant: str, count: int = 1) -> None:
+        self._used[tenant] -= count

@@ -30,6 +30,8 @@ def llama_like(config: Config, *, window: Window = None, **differences: bool) ->
     """`window` applies to the layers that the configuration marks as sliding, or else to all."""
     if config.hidden_act not in ("silu", "swish"):
         raise StartupError(f"hidden_act {config.hidden_act!r} is not supported; 'silu' is")
+    if config.num_hidden_layers < 1:
+        raise StartupError("num_hidden_layers must be at least 1")
     if config.num_attention_heads % config.num_key_value_heads:
         raise StartupError("num_attention_heads is no multiple of num_key_value_heads")
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers

@@ -38,6 +38,7 @@ class Decoder:
             self._load_layer(index, rotary, cache, *place)
             for index, place in enumerate(groups.places)
         ]
+        weights.require_used("model.layers.")
         self._norm = self._load_norm("model.norm", architecture.hidden)
         names = [_EMBEDDINGS, _HEAD]
         if architecture.tied_embeddings:  # either one may stand for both

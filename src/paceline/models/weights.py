@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
@@ -37,11 +38,14 @@ class StoredTensor:
 
     def __getitem__(self, rows: slice, /) -> torch.Tensor:
         start, stop, _ = rows.indices(self.shape[0])
-        tensor = torch.empty(stop - start, *self.shape[1:], dtype=self.dtype)
-        with self.path.open("rb") as file:
-            file.seek(self.offset + start * tensor.stride(0) * tensor.itemsize)
-            if file.readinto(tensor.view(torch.uint8).numpy().data) != tensor.nbytes:
-                raise StartupError(f"{self.path} was cut short while it was being loaded")
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        # Not PyTorch's aligned allocations, which glibc is bad at reusing.
+        data = np.fromfile(
+            self.path, np.uint8, (stop - start) * row_bytes, offset=self.offset + start * row_bytes
+        )
+        if len(data) != (stop - start) * row_bytes:
+            raise StartupError(f"{self.path} was cut short while it was being loaded")
+        tensor = torch.from_numpy(data).view(self.dtype).view(stop - start, *self.shape[1:])
         self.on_read(tensor.nbytes)
         return tensor
 
@@ -54,6 +58,7 @@ class Weights:
             raise StartupError(f"{self.files[0]} holds no tensors")
         self._on_progress, self._done = on_progress, 0
         self._total = sum(path.stat().st_size for path in self.files)
+        self._used: set[str] = set()
         sizes = {tensor: math.prod(tensor.shape) for tensor in self._tensors.values()}
         self.parameters = sum(sizes.values())
         self.dtype = max(sizes, key=sizes.__getitem__).dtype
@@ -66,10 +71,17 @@ class Weights:
             raise StartupError(f"the checkpoint lacks the tensor {name}")
         if (found := self._tensors[name].shape) != shape:
             raise StartupError(f"{name} has the shape {found}, but config.json implies {shape}")
+        self._used.add(name)
         return self._tensors[name]
 
     def vector(self, name: str, size: int) -> torch.Tensor:
         return self.matrix(name, size)[:].float()
+
+    def require_used(self, prefix: str) -> None:
+        """A tensor that the configuration has no place for means that the two don't match."""
+        for name in sorted(self._tensors.keys() - self._used):
+            if name.startswith(prefix) and not name.endswith("rotary_emb.inv_freq"):
+                raise StartupError(f"the checkpoint has {name}, which config.json has no use for")
 
     def _list(self, path: Path) -> list[StoredTensor]:
         _check(path)

@@ -12,7 +12,7 @@ from paceline.kernels.cpu.target import HALF_PANEL, PANEL
 from paceline.kernels.ops import Rows, WeightSpace
 from paceline.memory import round_up
 
-_SLICE_BYTES = 2 << 20  # read and packed at a time, so that loading needs no second copy
+_SLICE_BYTES = 1 << 20  # read and packed at a time, so that loading needs no second copy
 
 
 @dataclass(frozen=True)
