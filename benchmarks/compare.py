@@ -14,10 +14,8 @@ import sys
 from collections import defaultdict
 
 from client import GREEDY, SAMPLED, Client
-from servers import Server
+from servers import SETTLE_SECONDS, Server
 from workloads import UNITS, WORKLOADS
-
-SETTLE_SECONDS = 3  # of idleness before each timed run
 
 
 async def measure(servers, arguments):

@@ -11,6 +11,7 @@ import aiohttp
 import psutil
 from client import Client
 
+SETTLE_SECONDS = 3  # of idleness before each timed run
 _START_SECONDS = 900
 
 

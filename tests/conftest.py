@@ -2,6 +2,7 @@ import pytest
 import tiny
 import torch
 from hypothesis import settings
+from servers import Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -12,3 +13,10 @@ torch.set_num_threads(1)  # as in a replica
 def random_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("random")
     return tiny.save_random(folder, dtype=torch.bfloat16, max_position_embeddings=32768)
+
+
+@pytest.fixture(scope="session")
+def cold(random_model):
+    """One replica, whose answers every other route must equal."""
+    with Server(random_model, "--kv-cache-size", "64MiB") as server:
+        yield server

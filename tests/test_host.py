@@ -3,6 +3,8 @@ import os
 import pytest
 
 from paceline import host
+from paceline.cluster import layout
+from paceline.protocol import EngineOptions
 
 GIB = 2**30
 
@@ -57,3 +59,10 @@ def test_memory_follows_the_containers_limit(version, folder, limit, used, prefi
         f"{folder}/memory.stat": f"anon 5\n{prefix}inactive_file {GIB // 4}",
     }
     assert host.available_memory(lay_out(tmp_path, version | files)) == GIB // 2
+
+
+@pytest.mark.parametrize(("cores", "threads"), [(2, [1, 1]), (7, [3, 2, 2]), (1, [1, 1])])
+def test_replicas_divide_the_cores(cores, threads, monkeypatch):
+    monkeypatch.setattr(layout, "usable_cores", lambda: cores)
+    divided = layout.Layout(("both",) * len(threads)).divide(EngineOptions())
+    assert [options.threads for options in divided] == threads

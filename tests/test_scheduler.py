@@ -1,62 +1,16 @@
-"""The scheduler and the pool, with no weights: a block's content is the tokens that made it."""
+"""The scheduler and the pool, with no weights."""
 
 import random
-from array import array
 from collections import Counter
 
 import pytest
-from engines import request
 from hypothesis import given
 from hypothesis import strategies as st
+from simulation import Simulation
 
-from paceline.engine.scheduler import MAX_CHUNK, Scheduler
-from paceline.engine.sequence import Sequence
+from paceline.engine.scheduler import MAX_CHUNK
 from paceline.kv.groups import LayerGroups, first_needed, peak_blocks, resume_point
 from paceline.kv.keys import BLOCK_TOKENS, chain_root
-from paceline.kv.pool import BlockPool
-
-
-class Simulation:
-    def __init__(self, blocks, windows=(None,), max_running=64):
-        self.scheduler = Scheduler(
-            BlockPool(memoryview(array("q", [0] * blocks))), list(windows), max_running
-        )
-        self.windows, self.memory, self.finished, self.computed = windows, {}, [], 0
-
-    def add(self, *arguments, **keywords):
-        self.scheduler.add(Sequence(request(*arguments, **keywords)))
-
-    def step(self, budget=128):
-        plan = self.scheduler.schedule(budget)
-        assert plan or not (self.scheduler.running or self.scheduler.waiting), "stuck"
-        for sequence, count in plan.items():
-            assert count > 0
-            self._compute(sequence, count)
-        for sequence, count in plan.items():
-            self.scheduler.advance(sequence, count)
-            if not sequence.uncomputed and sequence.append(sum(sequence.tokens) % 7):
-                self.scheduler.remove(sequence.id)
-                self.finished.append(sequence)
-        self.computed += sum(plan.values())
-        return plan
-
-    def drain(self):
-        for _ in range(100_000):
-            if not self.step():
-                assert self.scheduler.pool.in_use == 0
-                return
-        raise AssertionError("it never ends")
-
-    def _compute(self, sequence, count):
-        start, prefixes = sequence.computed, [hash(sequence.root)]
-        for token in sequence.tokens[: start + count]:
-            prefixes.append(hash((prefixes[-1], token)))
-        for group, (window, table) in enumerate(zip(self.windows, sequence.tables, strict=True)):
-            for position in range(first_needed(window, start) * BLOCK_TOKENS, start + count):
-                place = table[position // BLOCK_TOKENS], position % BLOCK_TOKENS
-                if position >= start:
-                    self.memory[place] = group, prefixes[position + 1]
-                assert self.memory[place] == (group, prefixes[position + 1])
 
 
 @pytest.mark.parametrize("seed", range(40))

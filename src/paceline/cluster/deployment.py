@@ -78,6 +78,7 @@ class Deployment:
             placer = Placer(facts.windows, self._layout.routing, time.monotonic)
             self.dispatcher = Dispatcher(placer, self.quota, self.metrics, time.monotonic)
             self.facts, self._has_started = facts, True
+        self.metrics.note_join(member.peer.name)
         self.dispatcher.join(member)
         if all(replica.state != "loading" for replica in self._replicas):
             self.loaded.set()

@@ -9,7 +9,7 @@ from paceline.cluster.placer import Placer
 from paceline.cluster.quota import Quota
 from paceline.cluster.record import Record
 from paceline.errors import RequestError
-from paceline.protocol import Forget, Output, Report
+from paceline.protocol import Cancel, Forget, Output, Report
 
 _MAX_CONVICTIONS = 2
 _RESTART_WAIT_SECONDS = 300
@@ -78,6 +78,8 @@ class Dispatcher:
             if attempt := member.attempts.get(output.id):
                 has_news |= not attempt.answered
                 self._on_output(attempt, output)
+            elif not output.finish:  # nobody is listening, whatever became of the first notice
+                member.send(Cancel(output.id))
         if has_news:
             self._placer.settle()
 

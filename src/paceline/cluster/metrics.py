@@ -40,6 +40,12 @@ class Metrics:
         for source in ("local", "peer", DISK):
             self._hits(source)
 
+    def note_join(self, replica: str) -> None:
+        """A series that is there from zero can be watched for its first rise."""
+        self._computed(replica)
+        self._bytes(replica, DISK)
+        self._seconds(replica, DISK)
+
     def note_report(self, replica: str, report: Report) -> None:
         self._computed(replica).inc(report.computed_tokens)
         self._preemptions.inc(report.preemptions)

@@ -1,0 +1,164 @@
+"""Times what replicas do for each other, with one compute thread each."""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import statistics
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from client import Client, Timing
+from prometheus_client.parser import text_string_to_metric_families
+from servers import SETTLE_SECONDS, Server
+
+from paceline.memory import private_bytes
+
+PAIR = "--replicas 2 --routing round-robin"
+PREFIX_TOKENS, ROUNDS, STREAMS = 2048, 5, 4
+
+
+@contextlib.asynccontextmanager
+async def serving(model, flags):
+    command = f"{sys.executable} -m paceline serve {{model}} --port {{port}} --threads 1 {flags}"
+    server = Server(command, model)
+    try:
+        await server.start()
+        await asyncio.sleep(2 * SETTLE_SECONDS)
+        async with Client(server.port, model, flags) as client:
+            yield client
+    finally:
+        server.signal(signal.SIGKILL)
+
+
+async def metric(client, name):
+    async with client.http.get("/metrics") as reply:
+        families = text_string_to_metric_families(await reply.text())
+    return sum(it.value for family in families for it in family.samples if it.name == name)
+
+
+async def replicas(client):
+    async with client.http.get("/v1/cluster") as reply:
+        return (await reply.json())["replicas"]
+
+
+def median_rate(size, move):
+    def once():
+        started = time.perf_counter()
+        move()
+        return size / (time.perf_counter() - started)
+
+    return statistics.median(once() for _ in range(5))
+
+
+def memory_rate(source, destination):
+    return median_rate(len(source), lambda: np.copyto(destination, source))
+
+
+def socket_rate(source, destination):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()) as sender,
+        listener.accept()[0] as receiver,
+        ThreadPoolExecutor(1) as thread,
+    ):
+
+        def move():
+            thread.submit(sender.sendall, source)
+            assert receiver.recv_into(destination, 0, socket.MSG_WAITALL) == len(source)
+
+        return median_rate(len(source), move)
+
+
+async def prefix(model):
+    """A prefix's first token, cold and then on the other replica; and the pull's speed."""
+    for transport, limit in (("auto", memory_rate), ("tcp", socket_rate)):
+        rows = []
+        async with serving(model, f"{PAIR} --kv-transport {transport}") as client:
+            for _ in range(ROUNDS):
+                text = client.text(PREFIX_TOKENS)
+                cold = await client.complete(f"{text}\nIn short:", 1)
+                await asyncio.sleep(SETTLE_SECONDS)
+                names = [f"paceline:kv_{it}_total" for it in ("pulled_bytes", "pull_seconds")]
+                before = [await metric(client, name) for name in names]
+                warm = await client.complete(f"{text}\nThat is to say:", 1)
+                size, seconds = np.array([await metric(client, name) for name in names]) - before
+                buffers = private_bytes(int(size)), private_bytes(int(size))
+                for buffer in buffers:
+                    buffer.fill(1)
+                rows.append((cold.first_token, warm.first_token, size / seconds, limit(*buffers)))
+        cold, warm, rate, most = np.median(rows, axis=0)
+        print(
+            f"{transport}: first token {cold:.2f} s cold, {warm:.3f} s pulled: {cold / warm:.1f}x"
+        )
+        print(
+            f"{transport}: {rate / 1e9:.1f} GB/s pulled, {most / 1e9:.1f} plain: {rate / most:.0%}"
+        )
+
+
+async def split(model):
+    """Running streams' gaps, when all is quiet and while long prompts keep coming."""
+    for flags in ("--prefill 1 --decode 1", "--replicas 2"):
+        async with serving(model, flags) as client:
+            timings = [Timing(time.perf_counter()) for _ in range(STREAMS)]
+            streams = [
+                asyncio.create_task(client.complete(client.text(128), 4000, it)) for it in timings
+            ]
+            await asyncio.sleep(SETTLE_SECONDS)
+            started = time.perf_counter()
+            await asyncio.sleep(20)
+            middle = time.perf_counter()
+            for _ in range(6):
+                await client.complete(client.text(PREFIX_TOKENS), 16)
+            for stream in streams:
+                stream.cancel()
+        gaps = [
+            (at, gap) for it in timings for at, gap in zip(it.arrivals[1:], it.gaps, strict=True)
+        ]
+        quiet = np.percentile([gap for at, gap in gaps if started < at < middle], 99)
+        busy = np.percentile([gap for at, gap in gaps if middle < at], 99)
+        print(
+            f"{flags}: p99 gap {quiet * 1e3:.0f} ms quiet, {busy * 1e3:.0f} ms busy: {busy / quiet:.2f}x"
+        )
+
+
+async def kill(model):
+    """The longest pause of streams with 256-token prompts, when a replica of theirs is killed."""
+    async with serving(model, "--replicas 2") as client:
+        for count in (1, 8):
+            pauses = []
+            for _ in range(ROUNDS):
+                timings = [Timing(time.perf_counter()) for _ in range(count)]
+                streams = asyncio.gather(
+                    *(client.complete(client.text(256), 96, it) for it in timings)
+                )
+                while min(len(timing.arrivals) for timing in timings) < 32:
+                    await asyncio.sleep(0.01)
+                busiest = max(await replicas(client), key=lambda replica: replica["running"])
+                os.kill(busiest["pids"][0], signal.SIGKILL)
+                await streams
+                pauses.append(max(gap for timing in timings for gap in timing.gaps[31:]))
+                while any(replica["state"] != "ready" for replica in await replicas(client)):
+                    await asyncio.sleep(0.1)
+                await asyncio.sleep(SETTLE_SECONDS)
+            print(
+                f"{count} streams: pause {statistics.median(pauses):.2f} s, at most {max(pauses):.2f} s"
+            )
+
+
+def main():
+    parts = {part.__name__: part for part in (prefix, split, kill)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    arguments = parser.parse_args()
+    for name in arguments.parts:
+        asyncio.run(parts[name](arguments.model))
+
+
+if __name__ == "__main__":
+    main()
