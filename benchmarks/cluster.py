@@ -121,9 +121,8 @@ async def split(model):
         ]
         quiet = np.percentile([gap for at, gap in gaps if started < at < middle], 99)
         busy = np.percentile([gap for at, gap in gaps if middle < at], 99)
-        print(
-            f"{flags}: p99 gap {quiet * 1e3:.0f} ms quiet, {busy * 1e3:.0f} ms busy: {busy / quiet:.2f}x"
-        )
+        figures = f"{quiet * 1e3:.0f} ms quiet, {busy * 1e3:.0f} ms busy: {busy / quiet:.2f}x"
+        print(f"{flags}: p99 gap {figures}")
 
 
 async def kill(model):
@@ -145,9 +144,8 @@ async def kill(model):
                 while any(replica["state"] != "ready" for replica in await replicas(client)):
                     await asyncio.sleep(0.1)
                 await asyncio.sleep(SETTLE_SECONDS)
-            print(
-                f"{count} streams: pause {statistics.median(pauses):.2f} s, at most {max(pauses):.2f} s"
-            )
+            median, longest = statistics.median(pauses), max(pauses)
+            print(f"{count} streams: a pause of {median:.2f} s, and at most {longest:.2f} s")
 
 
 def main():
