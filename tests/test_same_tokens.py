@@ -13,6 +13,7 @@ REQUESTS = [request(i, prompt, 40, seed=i, **SAMPLING) for i, prompt in enumerat
 MIXED = {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}
 MODELS = {
     "full": {"dtype": torch.bfloat16, "head_dim": 64, "num_attention_heads": 8},
+    "wide window": {"family": "mistral", "sliding_window": 530},
     "mixed windows": {"family": "qwen3", "head_dim": 24, "num_hidden_layers": 3, **MIXED},
 }
 
@@ -43,6 +44,17 @@ def test_from_the_cache(model):
     assert bits(again) == alone
     expected = [(len(prompt) - 1) // BLOCK_TOKENS * BLOCK_TOKENS for prompt in PROMPTS]
     assert [result.cached_tokens for result in again] == expected
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_beside_streams_with_a_common_prefix(model, threads):
+    folder, stem = model[0], random_prompt(800)
+    prompts = [
+        stem[:shared] + random_prompt(9, shared) for shared in (240, 256, 290, 500, 512, 790, 800)
+    ]
+    requests = [request(i, prompt, 40, seed=i, **SAMPLING) for i, prompt in enumerate(prompts * 2)]
+    with cpu_engine(folder, threads=threads) as engine:
+        assert bits(run(engine, requests)) == bits(run(engine, [it])[0] for it in requests)
 
 
 def test_after_preemption(model):

@@ -34,8 +34,10 @@ class Runner:
         self.cache.memory.commit(touched_blocks * self.cache.block_stride)
         tokens, positions, output_rows = array("i"), array("i"), array("i")
         span_starts, table_starts, owned = [0], [0], {}
-        for sequence, count in plan.items():
-            start, stop = sequence.computed, sequence.computed + count
+        # Side by side, streams with a common prefix can have it read once.
+        ordered = sorted(plan, key=lambda it: (plan[it] > 1, it.tables[0].tobytes()))
+        for sequence in ordered:
+            start, stop = sequence.computed, sequence.computed + plan[sequence]
             tokens += sequence.tokens[start:stop]
             positions.extend(range(start, stop))
             if (wanted := stop - max(start, sequence.first_output_position)) > 0:
@@ -43,7 +45,7 @@ class Runner:
                 output_rows.extend(range(len(tokens) - wanted, len(tokens)))
             span_starts.append(len(tokens))
             table_starts.append(table_starts[-1] + len(sequence.tables[0]))
-        groups = zip(*(sequence.tables for sequence in plan), strict=True)
+        groups = zip(*(sequence.tables for sequence in ordered), strict=True)
         tables = np.frombuffer(b"".join(table for group in groups for table in group), np.int32)
         batch = Batch(
             tokens=_int32s(tokens),

@@ -48,7 +48,7 @@ MAX_RUNS = (SEGMENT + MAX_HEAD_SIZE * _SEGMENT_BLOCKS) // PANEL
 _KEY_RUNS = SEGMENT // PANEL
 _NOTHING = -1e30
 
-PIECE = 3  # a piece is some rows of one span: its first row, its last + 1, its block table
+PIECE = 2  # its first row and its last + 1: some rows of one span, or several spans of one row
 
 
 class Attend(NamedTuple):
@@ -141,26 +141,33 @@ def _rotate(y: Floats, x: F32, angles: F32, half: int) -> None:
 
 @kernel
 def attend(op: Attend, task: int, pieces: int, work: Workspace) -> None:
-    """Attend for one KV head and one piece.
-
-    Tasks go head by head, so blocks that several sequences share are still in the cache.
-    """
+    """Attend for one KV head and one piece, reading once each segment that its rows share."""
     kv_head, piece = task // pieces, op.pieces + task % pieces * PIECE
-    first_row, queries = piece[0], (piece[1] - piece[0]) * op.group
-    first_position, padded = op.positions[first_row], count_parts(op.size, PANEL) * PANEL
-    begin, end = _blocks_seen(op, piece)
+    first_row, last_row = piece[0], piece[1]
+    queries, padded = (last_row - first_row) * op.group, count_parts(op.size, PANEL) * PANEL
     for query in range(queries):
         work.peaks[query], work.masses[query] = _NOTHING, 0
     for i in range(0, queries * padded, LANES):
         store(work.outputs + i, splat(0))
 
-    tiles = count_parts(queries, TILE_ROWS)
-    for segment in range(begin // _SEGMENT_BLOCKS * SEGMENT, end * BLOCK, SEGMENT):
-        _list_runs(op, work.runs, task, pieces, segment)
-        for tile in range(tiles):
-            top, bottom = even_share(queries, tiles, tile)
-            x = op.queries + (kv_head * op.head_stride + (first_row * op.group + top) * op.size)
-            _attend_segment(op, work, x, top, bottom, first_position - segment, tile, tiles)
+    begin, end = _first_seen(op, first_row), 0
+    for row in range(first_row, last_row):
+        begin, end = min(begin, _first_seen(op, row)), max(end, op.positions[row] + 1)
+    x = op.queries + (kv_head * op.head_stride + first_row * op.group * op.size)
+    for segment in range(begin // SEGMENT * SEGMENT, end, SEGMENT):
+        start = first_row
+        for stop in range(first_row + 1, last_row + 1):
+            if stop < last_row and _reads_as_row_before(op, stop, segment):
+                continue
+            if op.positions[stop - 1] >= segment:
+                _list_runs(op, work.runs, task, pieces, start, stop, segment)
+                skipped, count = (start - first_row) * op.group, (stop - start) * op.group
+                tiles, positions = count_parts(count, TILE_ROWS), op.positions + first_row
+                for tile in range(tiles):
+                    top, bottom = even_share(count, tiles, tile)
+                    top, bottom = skipped + top, skipped + bottom
+                    _attend_segment(op, work, x, positions, top, bottom, segment, tile, tiles)
+            start = stop
 
     for query in range(queries):
         row, head = first_row + query // op.group, kv_head * op.group + query % op.group
@@ -170,31 +177,46 @@ def attend(op: Attend, task: int, pieces: int, work: Workspace) -> None:
 
 
 @kernel
-def _blocks_seen(op: Attend, piece: I32) -> tuple[int, int]:
-    begin = max(0, op.positions[piece[0]] + 1 - op.window)
-    return begin // BLOCK, op.positions[piece[1] - 1] // BLOCK + 1
+def _first_seen(op: Attend, row: int) -> int:
+    return max(0, op.positions[row] + 1 - op.window)
 
 
 @kernel
-def _list_runs(op: Attend, runs: I64, task: int, pieces: int, segment: int) -> None:
-    """Describe a segment to the tile: its keys by panel, then its values by panel and block.
+def _reads_as_row_before(op: Attend, row: int, segment: int) -> bool:
+    """Two sequences that hold the same block also agree on all before it."""
+    if op.row_tables[row] == op.row_tables[row - 1]:
+        return True
+    for own in (row - 1, row):
+        if _first_seen(op, own) > segment or op.positions[own] < segment + SEGMENT:
+            return False
+    last_blocks = op.tables + (segment // BLOCK + _SEGMENT_BLOCKS - 1)
+    return last_blocks[op.row_tables[row]] == last_blocks[op.row_tables[row - 1]]
+
+
+@kernel
+def _list_runs(
+    op: Attend, runs: I64, task: int, pieces: int, start: int, stop: int, segment: int
+) -> None:
+    """Describe rows' segment to the tile: its keys by panel, then its values by panel and block.
 
     Each block prefetches a later one, which near the end belongs to the next task.
     """
     pack, to_values = pack_of(op.cache), BLOCK * op.size
-    piece, upcoming = op.pieces + task % pieces * PIECE, op.pieces + (task + 1) % pieces * PIECE
     head, next_head = task // pieces * 2 * to_values, (task + 1) // pieces * 2 * to_values
-    (begin, end), (next_begin, next_end) = _blocks_seen(op, piece), _blocks_seen(op, upcoming)
+    upcoming = op.pieces[(task + 1) % pieces * PIECE]
+    table, next_table = op.tables + op.row_tables[stop - 1], op.tables + op.row_tables[upcoming]
+    begin, end = _first_seen(op, start) // BLOCK, op.positions[stop - 1] // BLOCK + 1
+    next_begin, next_end = _first_seen(op, upcoming) // BLOCK, op.positions[upcoming] // BLOCK + 1
     distance = min(_SEGMENT_BLOCKS, end - begin)
     for block in range(_SEGMENT_BLOCKS):
-        # A block that the piece does not see is masked, so any other can stand in for it.
+        # A block that the rows do not see is masked, so any other can stand in for it.
         index = min(max(segment // BLOCK + block, begin), end - 1)
-        keys = op.tables[piece[2] + index] * op.block_stride + head
+        keys = table[index] * op.block_stride + head
         if index + distance < end:
-            ahead = op.tables[piece[2] + index + distance] * op.block_stride + head
+            ahead = table[index + distance] * op.block_stride + head
         else:
             index = min(next_begin + index + distance - end, next_end - 1)
-            ahead = op.tables[upcoming[2] + index] * op.block_stride + next_head
+            ahead = next_table[index] * op.block_stride + next_head
         for slot in range(0, BLOCK, HALF_PANEL):
             half = (block * BLOCK + slot) // HALF_PANEL
             run = runs + (half // 2 * RUN + half % 2)
@@ -212,17 +234,18 @@ def _list_runs(op: Attend, runs: I64, task: int, pieces: int, segment: int) -> N
 def _attend_segment(
     op: Attend,
     work: Workspace,
-    x: Floats,
+    queries: Floats,
+    positions: I32,
     top: int,
     bottom: int,
-    position: int,
+    segment: int,
     tile: int,
     tiles: int,
 ) -> None:
-    """Merge one segment into queries `top:bottom`. `position`, query 0's, counts from its start."""
+    """Merge one segment into a piece's queries `top:bottom`. Positions here count from it."""
     rows, pack, padded = bottom - top, pack_of(op.cache), count_parts(op.size, PANEL) * PANEL
-    begin = max(0, position + top // op.group + 1 - op.window)
-    end = min(SEGMENT, position + (bottom - 1) // op.group + 1)
+    begin = max(0, positions[top // op.group] + 1 - op.window - segment)
+    end = min(SEGMENT, positions[(bottom - 1) // op.group] + 1 - segment)
     if begin >= end:
         return
     begin = begin // BLOCK * BLOCK
@@ -230,14 +253,14 @@ def _attend_segment(
     for panel in range(begin // PANEL, count_parts(end, PANEL)):
         multiply(
             scores + panel * PANEL, SCORES_STRIDE, False,
-            x, op.size, rows, steps,
+            queries + top * op.size, op.size, rows, steps,
             op.cache, work.runs + panel * RUN, steps, BLOCK * pack, tile, tiles,
         )  # fmt: skip
 
     # Each pass goes over all rows before the next begins, so that their latencies overlap.
     scale, stop = splat(op.scale), count_parts(end, _PAIR) * _PAIR
     for row in range(rows):
-        own_end = position + (top + row) // op.group + 1
+        own_end = positions[(top + row) // op.group] + 1 - segment
         own = scores + row * SCORES_STRIDE
         _mask(own, begin, min(own_end - op.window, stop))
         _mask(own, max(own_end, begin), stop)

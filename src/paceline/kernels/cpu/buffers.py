@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.kernels.cpu.attention import PIECE
+from paceline.kernels.cpu.attention import BLOCK, PIECE, SEGMENT
 from paceline.kernels.cpu.pointer import Floats
 from paceline.kernels.cpu.target import CACHE_LINE, PANEL
 from paceline.kernels.cpu.threads import address
@@ -50,7 +50,8 @@ class BufferPool:
 class BatchInputs:
     """A batch, at addresses that don't change."""
 
-    def __init__(self, max_rows: int) -> None:
+    def __init__(self, max_rows: int, threads: int) -> None:
+        self._threads = threads
         self.tokens, self.positions, self.row_tables, self.output_rows = np.zeros(
             (4, max_rows), np.int32
         )
@@ -72,11 +73,25 @@ class BatchInputs:
         self.output_rows[:outputs] = batch.output_rows
         for group, table in self.tables.items():
             table[: batch.block_tables.shape[1]] = batch.block_tables[group]
-        spans = zip(pairwise(batch.span_starts.tolist()), batch.table_starts.tolist(), strict=True)
-        pieces = [
-            (first, min(first + self.piece_rows, stop), table)
-            for (start, stop), table in spans
-            for first in range(start, stop, self.piece_rows)
-        ]
+        pieces = self._cut(batch)
         self.pieces[: len(pieces)] = pieces
         self._counts[:] = rows, len(pieces), outputs
+
+    def _cut(self, batch: Batch) -> list[tuple[int, int]]:
+        """Long spans are cut into pieces. Neighbouring streams with a common prefix are joined."""
+        pieces: list[tuple[int, int]] = []
+        most_joined = min(self.piece_rows, -(-len(batch.table_starts) // self._threads))
+        # The block that ends the first segment: the least that is worth sharing.
+        marks = batch.block_tables[0].take(batch.table_starts + SEGMENT // BLOCK - 1, mode="clip")
+        previous = None
+        for (start, stop), mark in zip(
+            pairwise(batch.span_starts.tolist()), marks.tolist(), strict=True
+        ):
+            is_stream = stop - start == 1 and batch.positions[start] >= SEGMENT
+            if is_stream and mark == previous and stop - pieces[-1][0] <= most_joined:
+                pieces[-1] = pieces[-1][0], stop
+            else:
+                starts = range(start, stop, self.piece_rows)
+                pieces += [(first, min(first + self.piece_rows, stop)) for first in starts]
+            previous = mark if is_stream else None
+        return pieces

@@ -34,7 +34,7 @@ class CpuOps:
         self._operand = operand_of(self._stored)
         self._threads = Threads(threads, self._stored)
         self._packer = Packer(dtype, self._stored, space)
-        self._inputs = BatchInputs(max_rows)
+        self._inputs = BatchInputs(max_rows, threads)
         self._buffers = BufferPool(max_rows)
         self._program = Program(threads)
         self._sampler: _Sampler | None = None
