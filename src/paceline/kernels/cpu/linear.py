@@ -11,6 +11,8 @@ from paceline.kernels.cpu.vector import silu
 
 ROWS_PER_TASK = 192  # their inputs stay in the second-level cache from one panel to the next
 _CHUNK_STEPS = 512  # as do this many steps of a panel, from one tile to the next
+# Two tiles wait on memory, and are a tenth faster if they take turns in the first-level cache.
+_TWO_TILE_CHUNK_STEPS = 64
 
 WRITE, ADD, GATE = range(3)
 
@@ -32,7 +34,8 @@ class Linear(NamedTuple):
 @kernel
 def linear(op: Linear, first: int, last: int, panel: int, sums: F32, run: I64) -> None:
     rows, pack = last - first, pack_of(op.weights)
-    tiles, chunks = count_parts(rows, TILE_ROWS), count_parts(op.steps, _CHUNK_STEPS)
+    tiles = count_parts(rows, TILE_ROWS)
+    chunks = count_parts(op.steps, _TWO_TILE_CHUNK_STEPS if tiles == 2 else _CHUNK_STEPS)
     for chunk in range(chunks):
         begin, end = even_share(op.steps, chunks, chunk)
         steps = end - begin
