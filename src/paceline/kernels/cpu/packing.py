@@ -1,17 +1,20 @@
 """Weights in the tile's own order, in memory that other processes can map."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from paceline.kernels.cpu.pointer import Floats
-from paceline.kernels.cpu.target import HALF_PANEL, PANEL
+from paceline.kernels.cpu.target import PANEL
 from paceline.kernels.ops import Rows, WeightSpace
 from paceline.memory import round_up
 
+# Each side has an equal share of every panel, and is some weights laid end to end.
+Sides: TypeAlias = Sequence[Sequence[Rows]]
 _SLICE_BYTES = 1 << 20  # read and packed at a time, so that loading needs no second copy
 
 
@@ -31,67 +34,52 @@ class Packer:
         self._memory, self._filled, self._used = space.memory, space.filled, space.start
 
     def plain(self, parts: Sequence[Rows], bias: torch.Tensor | None) -> PackedMatrix:
-        outputs = sum(part.shape[0] for part in parts)
-
-        def read(start: int, stop: int) -> torch.Tensor:
-            return _padded_rows(parts, start, stop)
-
-        panels = -(-outputs // PANEL)
-        ordered = None if bias is None else _padded_rows([bias[:, None]], 0, panels * PANEL)
-        return self._store(read, outputs, panels, parts[0].shape[1], ordered)
+        biases = None if bias is None else [[bias[:, None]]]
+        return self._store([parts], biases)
 
     def gated(self, gate: Rows, up: Rows, bias: torch.Tensor | None) -> PackedMatrix:
-        outputs, inputs = gate.shape
+        biases = None if bias is None else [[half] for half in bias[:, None].chunk(2)]
+        return self._store([[gate], [up]], biases)
 
-        def read(start: int, stop: int, pair: Sequence[Rows] = (gate, up)) -> torch.Tensor:
-            halves = [_padded_rows([part], start // 2, stop // 2) for part in pair]
-            return torch.cat([half.unflatten(0, (-1, HALF_PANEL)) for half in halves], 1).flatten(
-                0, 1
-            )
-
-        panels = -(-outputs // HALF_PANEL)
-        ordered = None if bias is None else read(0, panels * PANEL, bias[:, None].chunk(2))
-        return self._store(read, outputs, panels, inputs, ordered)
-
-    def _store(
-        self,
-        read: Callable[[int, int], torch.Tensor],
-        outputs: int,
-        panels: int,
-        inputs: int,
-        bias: torch.Tensor | None,
-    ) -> PackedMatrix:
-        padded = round_up(inputs, self._pack)
+    def _store(self, sides: Sides, biases: Sides | None) -> PackedMatrix:
+        outputs, inputs = sum(part.shape[0] for part in sides[0]), sides[0][0].shape[1]
+        panels, padded = -(-outputs * len(sides) // PANEL), round_up(inputs, self._pack)
         panel_bytes = PANEL * padded * self._dtype.itemsize
         start, self._used = self._used, self._used + round_up(panels * panel_bytes, 256)
-        steps, address = padded // self._pack, self._memory.address + start
-        biases = torch.zeros(panels * PANEL) if bias is None else bias.flatten()
-        matrix = PackedMatrix(address, outputs, inputs, panels, steps, biases.numpy())
-        if self._filled:
-            return matrix
-        self._memory.commit(self._used)
+        bias = np.zeros((panels, PANEL, 1), np.float32)
+        if biases:
+            _read_panels(torch.from_numpy(bias), biases, 0)
+        if not self._filled:
+            self._memory.commit(self._used)
+            memory = self._memory.bytes[start : start + panels * panel_bytes]
+            self._fill(memory.reshape(panels, -1), sides)
+        address = self._memory.address + start
+        return PackedMatrix(address, outputs, inputs, panels, padded // self._pack, bias)
+
+    def _fill(self, panels: NDArray[np.uint8], sides: Sides) -> None:
+        at_once = max(1, _SLICE_BYTES // panels.shape[1])
         # A pack moves as one integer.
         unit = torch.int32 if self._pack * self._dtype.itemsize == 4 else torch.int16
-        memory = torch.from_numpy(self._memory.bytes[start : start + panels * panel_bytes])
-        packed = memory.view(unit).view(panels, -1, PANEL)
-        at_once = max(1, _SLICE_BYTES // panel_bytes)
-        for first in range(0, panels, at_once):
-            last = min(panels, first + at_once)
-            rows = read(first * PANEL, last * PANEL).to(self._dtype)
-            if padded != inputs:
-                rows = torch.nn.functional.pad(rows, (0, padded - inputs))
-            packed[first:last] = rows.contiguous().view(unit).view(last - first, PANEL, -1).mT
-        return matrix
+        for first in range(0, len(panels), at_once):
+            packed = panels[first : first + at_once]
+            # NumPy's memory, since glibc is bad at reusing PyTorch's aligned allocations.
+            rows = torch.from_numpy(np.zeros_like(packed)).view(len(packed), PANEL, -1)
+            _read_panels(rows.view(self._dtype), sides, first)
+            torch.from_numpy(packed).view(unit).view(len(packed), -1, PANEL).copy_(
+                rows.view(unit).mT
+            )
 
 
-def _padded_rows(parts: Sequence[Rows], start: int, stop: int) -> torch.Tensor:
-    """Rows `start:stop` of the parts laid end to end, followed by zeros."""
-    pieces = []
-    for part in parts:
-        height = part.shape[0]
-        if start < height and stop > 0:
-            pieces.append(part[max(0, start) : min(height, stop)])
-        start, stop = start - height, stop - height
-    if stop > 0:
-        pieces.append(pieces[0].new_zeros(stop, parts[0].shape[1]))
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+def _read_panels(panels: torch.Tensor, sides: Sides, first: int) -> None:
+    """Fill [panels, PANEL, inputs], from panel `first` on. Padding is left as it is."""
+    width = PANEL // len(sides)
+    for side, parts in zip(panels.split(width, dim=1), sides, strict=True):
+        start, stop = first * width, (first + len(panels)) * width
+        for part in parts:
+            low, high = max(0, start), min(part.shape[0], stop)
+            if low < high:
+                places = torch.arange(low - start, high - start)
+                side[places // width, places % width, : part.shape[1]] = part[low:high].to(
+                    side.dtype
+                )
+            start, stop = start - part.shape[0], stop - part.shape[0]
