@@ -57,6 +57,11 @@ def test_one_key_cannot_fill_the_queue_and_hanging_up_empties_it(keyed):
     assert keyed.complete("a", bearer("one"), n=8, max_tokens=1)["usage"]["completion_tokens"] == 8
 
 
+def test_the_choices_of_one_request_have_a_limit_on_their_tokens(unkeyed):
+    response = unkeyed.http.post("/v1/completions", json={"prompt": [[5] * 20000] * 2, "n": 128})
+    assert "the limit is 4194304" in response.json()["error"]["message"]
+
+
 def test_hanging_up_on_a_whole_answer_frees_its_blocks(unkeyed):
     with pytest.raises(httpx.ReadTimeout):
         unkeyed.http.post("/v1/completions", json=ENDLESS | {"n": 64}, timeout=0.5)

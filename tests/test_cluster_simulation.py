@@ -107,7 +107,10 @@ class World:
     def __init__(self, roles, seed=0, windows=(None,), spare=500, routing="cache", faulty=False):
         self.random, self.now, self.faulty = random.Random(seed), 0.0, faulty
         self.windows, self.blocks = windows, peak_blocks(windows, 700, MAX_CHUNK) + spare
-        self.placer, self.quota = Placer(windows, routing, self.clock), Quota(1000, [""])
+        self.placer, self.quota = (
+            Placer(windows, self.blocks, routing, self.clock),
+            Quota(1000, [""]),
+        )
         self.dispatcher = Dispatcher(self.placer, self.quota, Metrics("m"), self.clock)
         self.nodes, self.askers = [], []
         self.restarts = [(0, f"replica-{index}", role) for index, role in enumerate(roles)]
@@ -160,7 +163,8 @@ class World:
                 0,
                 0,
             )
-            assert (node.member.attempts, node.member.queued_tokens) == ({}, 0)
+            assert not node.member.attempts
+            assert node.member.queued_tokens == node.member.promised_blocks == 0
         assert len(self.placer.directory) == len(
             {name for it in self.nodes for name in it.pool._blocks}
         )
@@ -228,6 +232,55 @@ def test_nobody_waits_long_for_a_prefix_that_is_not_coming():
     for _ in range(30):
         world.turn()
     assert follower.ending == "length"
+
+
+def test_every_choice_waits_for_a_busy_prefiller():
+    world = World(["prefill", "decode"])
+    work, world.nodes[0].work = world.nodes[0].work, lambda: None
+    for _ in range(2):
+        world.ask([1] * 641, 1)
+    for _ in range(200):
+        world.turn()
+    world.nodes[0].work = work
+    world.finish()
+    assert world.computed == [640, 2]
+
+
+def test_prefill_keeps_pace_with_a_full_decoder():
+    world = World(["prefill", "decode"], spare=50)
+    for number in range(12):
+        world.ask([number] * 641, 20)
+    world.finish()
+    assert world.computed == [12 * 640, 12 * 20]
+
+
+def test_a_prompt_that_waits_for_room_is_not_passed_for_ever():
+    world = World(["prefill", "decode"], spare=0)
+    world.ask([0] * 65, 10)
+    large = world.ask([1] * 690, 1)
+    for number in range(300):
+        if number % 4 == 0:
+            world.ask([100 + number] * 65, 10)
+        world.turn()
+    assert large.ending == "length"
+
+
+def test_a_pull_of_most_of_the_pool_goes_in_parts():
+    world = World(["both"] * 2, spare=0, routing="round-robin")
+    for _ in range(2):
+        world.ask([1] * 673, 1)
+        world.finish()
+    assert world.computed == [673, 1]
+
+
+def test_its_own_earlier_attempt_does_not_count_as_cached():
+    world = World(["prefill", "decode"])
+    asker = world.ask([1] * 690)
+    while not world.placer.directory.holders((0, asker.record.prompt.keys[0]))[1:]:
+        world.turn()
+    world.kill(world.nodes[0])
+    world.finish()
+    assert asker.record.cached_tokens == 0
 
 
 def test_the_router_follows_the_cache_until_the_queue_outweighs_it():

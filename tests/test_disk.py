@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from clusters import ask, bits, cold_bits, fresh_prompt, reuse
+from clusters import Cluster, ask, bits, cold_bits, fresh_prompt, reuse
 from servers import Server, wait_until
 
 from paceline.kv.disk import Disk
@@ -68,6 +68,7 @@ def test_another_blocks_file_is_a_miss(tmp_path):
 
 def test_writers_share_one_limit_and_the_least_used_go_first(tmp_path):
     disks = [Disk(tmp_path, 20 * FILE) for _ in range(3)]
+    disks[0].require_usable()
     (tmp_path / "paceline-kv/notes.txt").write_text("not ours")
 
     def write(number):
@@ -129,6 +130,17 @@ def test_what_is_a_hit_after_a_restart(random_model, cold, tmp_path):
         weights.write(b"\0\0")
     with Server(model, *flags, key="one") as server:
         assert [reuse(ask(server, prompt)) for _ in range(2)] == [(0, 0), (192, 0)]
+
+
+def test_a_broken_folder_stops_no_restart_and_is_made_again(random_model, tmp_path):
+    with Cluster(random_model, "--kv-disk", tmp_path / "kv") as server:
+        shutil.rmtree(tmp_path / "kv")
+        (tmp_path / "kv").touch()
+        server.kill("replica-0")
+        assert reuse(ask(server, fresh_prompt(100))) == (0, 0)
+        (tmp_path / "kv").unlink()
+        ask(server, fresh_prompt(100))
+        wait_until(lambda: block_files(tmp_path / "kv"))
 
 
 def test_a_full_disk_costs_no_answer(random_model, cold, tmp_path):

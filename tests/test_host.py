@@ -4,6 +4,7 @@ import pytest
 
 from paceline import host
 from paceline.cluster import layout
+from paceline.errors import StartupError
 from paceline.protocol import EngineOptions
 
 GIB = 2**30
@@ -66,3 +67,9 @@ def test_replicas_divide_the_cores(cores, threads, monkeypatch):
     monkeypatch.setattr(layout, "usable_cores", lambda: cores)
     divided = layout.Layout(("both",) * len(threads)).divide(EngineOptions())
     assert [options.threads for options in divided] == threads
+
+
+def test_too_many_replicas_are_refused_before_any_starts(monkeypatch):
+    monkeypatch.setattr(layout, "available_memory", lambda: 4 * GIB)
+    with pytest.raises(StartupError, match="not enough memory"):
+        layout.Layout(("both",) * 16).divide(EngineOptions())

@@ -75,6 +75,7 @@ def test_a_bad_folder_is_one_clear_line(copy, damage, cause):
     [
         (["--kv-cache-size", "900TiB"], "not enough memory"),
         (["--kv-cache-size", "1MiB", "--max-model-len", 30000], "raise --kv-cache-size"),
+        (["--kv-disk", "/dev/null/kv"], "for --kv-disk"),
         (["--max-model-len", 40000], "the model's context is 32768"),
         (["--chat-template", "missing.jinja"], "missing.jinja"),
         (["--ssl-certfile", "missing.pem"], "--ssl-certfile"),

@@ -82,7 +82,7 @@ def test_small_prompts_do_not_wait_for_a_huge_one_in_a_full_pool(split):
         with split.stream(prompt=fresh_prompt(2000), max_tokens=4000, ignore_eos=True) as hog:
             next(chunks := events(hog))
             huge = pool.submit(ask, split, fresh_prompt(6000))
-            wait_until(lambda: split.replica(DECODER)["waiting"])
+            wait_until(lambda: split.metric("num_requests_waiting"))
             for _ in range(10):
                 assert ask(split, fresh_prompt(100))["usage"]["completion_tokens"] == 12
             assert not huge.done()

@@ -8,6 +8,7 @@ from paceline.api.lanes import off_loop
 from paceline.api.reply import Reply, json_response
 from paceline.api.schemas import (
     MAX_ECHOED_LOGPROBS,
+    MAX_PROMPT_TOKENS,
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
@@ -101,6 +102,9 @@ def _model(request: Request, name: str | None) -> ServedModel:
 def _job(
     request: Request, model: ServedModel, body: Generation, prompts: list[Prompt], starts_text: bool
 ) -> Job:
+    if (total := body.n * sum(len(prompt.chain.tokens) for prompt in prompts)) > MAX_PROMPT_TOKENS:
+        message = f"the choices have {total} prompt tokens in all; the limit is {MAX_PROMPT_TOKENS}"
+        raise RequestError(message, param="n")
     text = TextOptions(
         body.stop,
         body.include_stop_str_in_output,

@@ -69,7 +69,7 @@ class Reply(Response):
     async def _send_events(self, send: Send) -> None:
         job, form, loop = self._job, self._form, asyncio.get_running_loop()
         sent = loop.time()
-        if not job.records[0].replica:  # every replica is restarting
+        if not job.records[0].replica:  # it waits for a restart, or for room
             await self._await_news(sent)
         headers = self._replica_header() | {
             "content-type": "text/event-stream; charset=utf-8",

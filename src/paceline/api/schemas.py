@@ -16,6 +16,7 @@ from pydantic import (
 MAX_CHOICES = 128
 MAX_PROMPTS = 1024
 MAX_PARTS = 16384  # in all the messages of a chat
+MAX_PROMPT_TOKENS = 1 << 22  # over all of a request's choices
 MAX_ECHOED_LOGPROBS = 1 << 21
 MAX_LOGPROBS = 20
 MAX_STOPS = 256

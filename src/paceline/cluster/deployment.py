@@ -16,6 +16,7 @@ from paceline.cluster.quota import Quota
 from paceline.cluster.replica import Replica
 from paceline.cluster.tasks import run_together
 from paceline.errors import RequestError
+from paceline.kv.disk import Disk
 from paceline.memory import anonymous_file
 from paceline.protocol import HEARTBEAT_SECONDS, EngineOptions, Facts, Load, Report, SharingOptions
 
@@ -28,6 +29,8 @@ class Deployment:
 
     def __init__(self, name: str, engine: EngineOptions, layout: Layout, quota: Quota) -> None:
         self.name, self.quota, self.metrics, self._layout = name, quota, Metrics(name), layout
+        if layout.disk_folder:
+            Disk(Path(layout.disk_folder), layout.disk_bytes).require_usable()
         weights_file = anonymous_file("weights")  # kept open, so that a restart reads no weights
         self._replicas = [
             Replica(f"replica-{index}", options, weights_file)
@@ -36,7 +39,9 @@ class Deployment:
         self._has_started = False
         self.loaded = asyncio.Event()  # every replica has been ready
         self.metrics.running.set_function(lambda: self._total("running"))
-        self.metrics.waiting.set_function(lambda: self._total("waiting"))
+        self.metrics.waiting.set_function(
+            lambda: self._total("waiting") + (self.dispatcher.waiting if self._has_started else 0)
+        )
         self.metrics.cache_usage.set_function(
             lambda: self._total("blocks_in_use") / max(1, self._total("blocks_total"))
         )
@@ -75,7 +80,7 @@ class Deployment:
 
     def on_join(self, member: Member, facts: Facts) -> None:
         if not self._has_started:
-            placer = Placer(facts.windows, self._layout.routing, time.monotonic)
+            placer = Placer(facts.windows, facts.blocks, self._layout.routing, time.monotonic)
             self.dispatcher = Dispatcher(placer, self.quota, self.metrics, time.monotonic)
             self.facts, self._has_started = facts, True
         self.metrics.note_join(member.peer.name)
@@ -88,8 +93,10 @@ class Deployment:
         self.dispatcher.on_report(member, report)
 
     def on_leave(self, member: Member) -> None:
-        self.metrics.restarts.inc()
         self.dispatcher.leave(member)
+
+    def on_restart(self) -> None:
+        self.metrics.restarts.inc()
 
     async def _watch(self) -> NoReturn:
         while True:

@@ -29,8 +29,8 @@ class Directory:
         claimant = self._claims.get(name[1])
         return self._holders.get(name) or ((claimant.member,) if claimant else ())
 
-    def is_claimed(self, key: bytes) -> bool:
-        return key in self._claims
+    def claimant(self, key: bytes) -> Attempt | None:
+        return self._claims.get(key)
 
     def claim(self, attempt: Attempt, keys: Iterable[bytes]) -> None:
         """Note that it will compute these blocks, unless another already does."""

@@ -9,10 +9,13 @@ from paceline.cluster.placer import Placer
 from paceline.cluster.quota import Quota
 from paceline.cluster.record import Record
 from paceline.errors import RequestError
+from paceline.fairness import in_turns
 from paceline.protocol import Cancel, Forget, Output, Report
 
 _MAX_CONVICTIONS = 2
 _RESTART_WAIT_SECONDS = 300
+_ROOM_WAIT_SECONDS = 10
+_MAX_MISFITS = 16  # looked at in one pass
 
 
 class Dispatcher:
@@ -21,7 +24,13 @@ class Dispatcher:
     ) -> None:
         self._placer, self._quota, self._metrics, self._clock = placer, quota, metrics, clock
         self._records: dict[Record, None] = {}
-        self._unplaced: dict[Record, float] = {}  # while there is no member: how long they wait
+        self._unplaced: dict[Record, float] = {}  # for want of a member or of room: since when
+        self._last_forced = 0.0
+
+    @property
+    def waiting(self) -> int:
+        """Choices that no replica has been asked to run yet."""
+        return len(self._unplaced) + self._placer.waiting
 
     def submit(self, records: Sequence[Record]) -> None:
         """Start all the choices of one request, or none."""
@@ -36,21 +45,22 @@ class Dispatcher:
             for record in live:
                 self._forget(record, reason)
             self._placer.settle()
+            self._place_waiting()
 
     def fail_all(self, error: RequestError) -> None:
-        for record in list(self._records):
+        for record in [*self._unplaced, *self._records]:  # so that none is placed meanwhile
             self._fail(record, error)
 
     def join(self, member: Member) -> None:
         self._placer.members.append(member)
-        unplaced, self._unplaced = self._unplaced, {}
-        for record in unplaced:
-            self._place(record)
+        self._place_waiting()
 
     def leave(self, member: Member) -> None:
         """A member has died. Its records go on elsewhere, from their last token."""
         placer = self._placer
         placer.members.remove(member)
+        if not placer.members:
+            self._unplaced = dict.fromkeys(self._unplaced, self._clock())
         placer.directory.forget(member)
         for other in placer.members:
             other.send(Forget(member.peer))
@@ -82,23 +92,42 @@ class Dispatcher:
                 member.send(Cancel(output.id))
         if has_news:
             self._placer.settle()
+        if any(output.finish for output in report.outputs):
+            self._place_waiting()
 
     def tick(self) -> None:
         """Call it now and then, for the deadlines."""
         self._placer.settle()
-        for record, deadline in list(self._unplaced.items()):
-            if self._clock() > deadline:
-                message = f"no replica came back within {_RESTART_WAIT_SECONDS} s"
-                self._fail(record, RequestError(message, status=503))
+        now = self._clock()
+        for record, since in list(self._unplaced.items()):
+            if not self._placer.members:
+                if now > since + _RESTART_WAIT_SECONDS:
+                    message = f"no replica came back within {_RESTART_WAIT_SECONDS} s"
+                    self._fail(record, RequestError(message, status=503))
+            elif now > max(since, self._last_forced) + _ROOM_WAIT_SECONDS:
+                self._last_forced = now  # or smaller ones could pass it for ever
+                self._place(record, may_wait=False)
+        self._place_waiting()
 
-    def _place(self, record: Record) -> None:
-        if not self._placer.members:
-            self._unplaced[record] = self._clock() + _RESTART_WAIT_SECONDS
+    def _place_waiting(self) -> None:
+        if not self._unplaced or not self._placer.members:
             return
-        self._placer.place(record)
+        misfits = 0
+        for record in in_turns(self._unplaced, self._placer.attempts):
+            misfits += not self._place(record)
+            if misfits >= _MAX_MISFITS:
+                return
+
+    def _place(self, record: Record, may_wait: bool = True) -> bool:
+        placer = self._placer
+        if not placer.members or not placer.place(record, may_wait and not record.output):
+            self._unplaced.setdefault(record, self._clock())
+            return False
+        self._unplaced.pop(record, None)
         if record.last_output is None:
-            record.replica = self._placer.attempts[record][-1].member.peer.name
+            record.replica = placer.attempts[record][-1].member.peer.name
             record.listener.on_placed()
+        return True
 
     def _on_output(self, attempt: Attempt, output: Output) -> None:
         record, attempts = attempt.record, self._placer.attempts[attempt.record]
@@ -111,6 +140,8 @@ class Dispatcher:
             if record.last_output is None:
                 # What its own prefill computed was not cached when it came.
                 record.cached_tokens = min(it.skipped_tokens for it in attempts)
+                if record.strikes or record.replans:  # nor was what an earlier attempt computed
+                    record.cached_tokens = min(record.cached_tokens, record.found_tokens or 0)
                 record.pulled_tokens = output.pulled_tokens
             if len(attempts) > 1:
                 self._placer.end(attempts.pop(0))

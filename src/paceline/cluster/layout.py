@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import msgspec
 
 from paceline.cluster.router import Routing
-from paceline.host import available_memory, usable_cores
+from paceline.host import REPLICA_BYTES, available_memory, require_memory, usable_cores
 from paceline.protocol import EngineOptions, Role, Transport
 
 
@@ -21,6 +21,7 @@ class Layout:
     def divide(self, engine: EngineOptions) -> list[EngineOptions]:
         """Each replica's options, with its share of this host's cores and memory."""
         count, memory = len(self.roles), available_memory()
+        require_memory(count * REPLICA_BYTES, "the replicas' processes", memory)
         share, spare = divmod(usable_cores(), count)
         return [
             msgspec.structs.replace(

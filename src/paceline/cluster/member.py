@@ -20,6 +20,7 @@ class Member:
     send: Callable[[Message], None]
     attempts: dict[int, "Attempt"] = field(default_factory=dict)
     queued_tokens: int = 0  # of prompts, still to be computed here
+    promised_blocks: int = 0  # a guess at what its answers need
     trial: int | None = None  # the attempt that it is working on alone
 
 
@@ -37,6 +38,7 @@ class Attempt:
     id: int = field(default_factory=lambda: next(_attempt_ids))
     fetched: int = 0  # the leading blocks that its member has been told about
     queued_tokens: int = 0
+    promised_blocks: int = 0
     claims: list[bytes] = field(default_factory=list)
     deadline: float = 0.0  # for the next block that it waits for
     submitted: bool = False
@@ -46,3 +48,7 @@ class Attempt:
     def set_queued(self, tokens: int) -> None:
         self.member.queued_tokens += tokens - self.queued_tokens
         self.queued_tokens = tokens
+
+    def set_promised(self, blocks: int) -> None:
+        self.member.promised_blocks += blocks - self.promised_blocks
+        self.promised_blocks = blocks

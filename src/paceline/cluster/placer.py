@@ -13,62 +13,67 @@ from paceline.cluster.directory import Directory
 from paceline.cluster.member import Attempt, Member
 from paceline.cluster.record import Record
 from paceline.cluster.router import Router, Routing
-from paceline.kv.groups import Window, names_needed, resume_point
+from paceline.kv.groups import Window, names_needed, peak_blocks, resume_point
 from paceline.kv.keys import BLOCK_TOKENS
 from paceline.protocol import Cancel, Fetch, Name, Sampling, Submit
 
 _WORTH_WAITING_BLOCKS = 2  # fewer are computed on the spot
 _PATIENCE_SECONDS = 2.0  # for another request's next block, on top of the time to compute them
+_EXPECTED_OUTPUT_TOKENS = 256
 _MAX_REPLANS = 2  # after which the decoder computes the prompt itself
 
 
 class Placer:
-    def __init__(self, windows: Sequence[Window], routing: Routing, clock: Callable[[], float]):
-        self._windows, self._clock = windows, clock
+    def __init__(
+        self, windows: Sequence[Window], blocks: int, routing: Routing, clock: Callable[[], float]
+    ):
+        """`blocks` is the size of each member's pool."""
+        self._windows, self._blocks, self._clock = windows, blocks, clock
         self.directory = Directory()
         self._router = Router(routing, self.directory)
         self.members: list[Member] = []
         self.attempts: dict[Record, list[Attempt]] = {}  # any prefill, and then the answer
         self._waiting: dict[Attempt, None] = {}
 
-    def place(self, record: Record, target: Member | None = None) -> None:
-        """There must be a member. Call `settle` afterwards."""
+    @property
+    def waiting(self) -> int:
+        return sum(not attempt.prefill_only for attempt in self._waiting)
+
+    def place(self, record: Record, may_wait: bool, target: Member | None = None) -> bool:
+        """There must be a member. False if it `may_wait`, and no decoder has room for it yet."""
         chain = record.prompt.followed_by(record.output)
         keys, length = chain.keys, len(chain.tokens)
         scores_prompt = record.sampling.prompt_logprobs is not None and not record.output
         limit = 0 if scores_prompt else (length - 1) // BLOCK_TOKENS
-        stored = resume_point(
-            self._windows, limit, lambda group, i: (group, keys[i]) in self.directory
-        )
-        point = next(
-            (i for i in range(stored, limit) if not self.directory.is_claimed(keys[i])), limit
-        )
-        if point - stored < _WORTH_WAITING_BLOCKS or record.is_suspect:
-            point = stored
+        stored, point = self._look_up(keys, limit, may_follow=not record.is_suspect)
+        final_length = length + min(record.sampling.max_tokens, _EXPECTED_OUTPUT_TOKENS)
+        new_blocks = peak_blocks(self._windows, final_length - point * BLOCK_TOKENS, 0)
 
-        prefix = names_needed(self._windows, keys, point)
         prefillers = [member for member in self.members if member.role == "prefill"]
         answerers = [member for member in self.members if member.role != "prefill"]
-        target = target or self._router.for_answer(answerers or prefillers, prefix, length)
-        attempts = []
         is_worth_it = limit - point >= _WORTH_WAITING_BLOCKS and record.replans <= _MAX_REPLANS
-        if prefillers and target.role == "decode" and is_worth_it and not record.is_suspect:
-            prefiller = self._router.for_prefill(prefillers, prefix, length)
-            attempts.append(
-                Attempt(record, prefiller, chain, limit * BLOCK_TOKENS, point, stored, True)
-            )
-            point = limit
-        attempts.append(Attempt(record, target, chain, length, point, stored, False))
+        is_split = bool(prefillers and answerers) and is_worth_it and not record.is_suspect
+        if is_split and may_wait:
+            # Blocks that came before their decoder had room would be evicted, and computed twice.
+            room = max(0, self._blocks - new_blocks)
+            if not (answerers := [it for it in answerers if it.promised_blocks <= room]):
+                return False
 
-        self.attempts[record] = attempts
+        prefix = names_needed(self._windows, keys, point)
+        target = target or self._router.for_answer(answerers or prefillers, prefix, length)
+        answer = Attempt(record, target, chain, length, point, stored, prefill_only=False)
+        answer.set_promised(new_blocks)
+        self.attempts[record] = attempts = [answer]
+        if is_split and target.role == "decode":
+            member, answer.point = self._router.for_prefill(prefillers, prefix, length), limit
+            attempts.insert(
+                0, Attempt(record, member, chain, limit * BLOCK_TOKENS, point, stored, True)
+            )
+        if record.found_tokens is None:
+            record.found_tokens = point * BLOCK_TOKENS
         for attempt in attempts:
-            attempt.member.attempts[attempt.id] = attempt
-            attempt.set_queued(attempt.length - attempt.point * BLOCK_TOKENS)
-            if not record.is_suspect:
-                self.directory.claim(attempt, keys[attempt.point : attempt.length // BLOCK_TOKENS])
-            self._waiting[attempt] = None
-            self._extend_deadline(attempt)
-            self._advance(attempt)
+            self._begin(attempt)
+        return True
 
     def withdraw(self, record: Record) -> None:
         """End a record's attempts. Call `settle` afterwards."""
@@ -77,6 +82,7 @@ class Placer:
 
     def end(self, attempt: Attempt) -> None:
         self.note_computed(attempt)
+        attempt.set_promised(0)
         self._waiting.pop(attempt, None)
         attempt.member.attempts.pop(attempt.id, None)
         attempt.member.send(Cancel(attempt.id))
@@ -92,7 +98,24 @@ class Placer:
                 target = self.attempts[record][-1].member
                 record.replans += 1
                 self.withdraw(record)
-                self.place(record, target)
+                self.place(record, may_wait=False, target=target)
+
+    def _look_up(self, keys: list[bytes], limit: int, may_follow: bool) -> tuple[int, int]:
+        """How many leading blocks are stored somewhere, and how many will be."""
+        directory = self.directory
+        stored = resume_point(self._windows, limit, lambda group, i: (group, keys[i]) in directory)
+        coming = next((i for i in range(stored, limit) if not directory.claimant(keys[i])), limit)
+        return stored, coming if may_follow and coming - stored >= _WORTH_WAITING_BLOCKS else stored
+
+    def _begin(self, attempt: Attempt) -> None:
+        attempt.member.attempts[attempt.id] = attempt
+        attempt.set_queued(attempt.length - attempt.point * BLOCK_TOKENS)
+        if not attempt.record.is_suspect:
+            own_keys = attempt.chain.keys[attempt.point : attempt.length // BLOCK_TOKENS]
+            self.directory.claim(attempt, own_keys)
+        self._waiting[attempt] = None
+        self._extend_deadline(attempt)
+        self._advance(attempt)
 
     def _advance(self, attempt: Attempt) -> bool:
         """Fetch what has become ready, and submit once all is. False if a block is not coming."""
@@ -112,10 +135,8 @@ class Placer:
         return True
 
     def _is_pending(self, key: bytes) -> bool:
-        groups = range(len(self._windows))
-        return self.directory.is_claimed(key) and any(
-            (it, key) not in self.directory for it in groups
-        )
+        is_stored = all((group, key) in self.directory for group in range(len(self._windows)))
+        return not is_stored and self.directory.claimant(key) is not None
 
     def _extend_deadline(self, attempt: Attempt) -> None:
         computing = (
@@ -124,9 +145,12 @@ class Placer:
         attempt.deadline = self._clock() + _PATIENCE_SECONDS + computing
 
     def _is_out_of_patience(self, attempt: Attempt) -> bool:
-        # Its own prefill is worth any queue: that ends only with an answer or a dead replica.
+        # To a decoder a prefill is worth any queue, which ends with an answer or a dead replica.
         first = self.attempts[attempt.record][0]
-        return (first is attempt or first.answered) and self._clock() > attempt.deadline
+        leader = first if first.prefill_only and not first.answered else None
+        leader = leader or self.directory.claimant(attempt.chain.keys[attempt.ready])
+        awaits_prefill = leader is not None and leader.prefill_only and not attempt.prefill_only
+        return not awaits_prefill and self._clock() > attempt.deadline
 
     def _fetch(self, attempt: Attempt, names: list[Name], is_last: bool) -> None:
         own, source = attempt.member, None

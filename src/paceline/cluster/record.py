@@ -40,6 +40,7 @@ class Record:
     listener: Listener
     output: "array[int]" = field(default_factory=lambda: array("i"))
     replica: str | None = None  # where the answer began
+    found_tokens: int | None = None  # that others had or were computing when it was first placed
     cached_tokens: int = 0
     pulled_tokens: int = 0
     created: float = field(default_factory=time.monotonic)

@@ -39,6 +39,8 @@ class Owner(Protocol):
 
     def on_leave(self, member: Member) -> None: ...
 
+    def on_restart(self) -> None: ...
+
 
 class Replica:
     def __init__(self, name: str, options: EngineOptions, weights_file: BinaryIO) -> None:
@@ -63,6 +65,7 @@ class Replica:
             log.warning("%s is lost: %s. Restarting it in %g s.", self.name, reason, back_off)
             await asyncio.sleep(back_off)
             self.restarts += 1
+            owner.on_restart()
 
     def tick(self) -> None:
         """Call it at the heartbeat's rate. Counting calls, not time, forgives our own stalls."""

@@ -40,7 +40,9 @@ class Engine:
         for number, length in enumerate([1, min(MIN_BUDGET, self.facts.max_model_len)]):
             tokens = array("i", [0] * length).tobytes()
             self.scheduler.add(Sequence(Submit(number, tokens, length, Sampling(max_tokens=1))))
+            started = time.perf_counter()
             self.step(length)
+            self.pacer.tokens_per_second = length / (time.perf_counter() - started)
 
     def use_idle_moment(self) -> bool:
         """Do a few milliseconds of work that a later step is spared. False if there is none."""
@@ -75,7 +77,8 @@ class Engine:
             if not caught_up:
                 continue
             output = outputs[sequence] = Output(sequence.id, [])
-            if not sequence.generated:
+            if not sequence.has_output:
+                sequence.has_output = True
                 output.prompt_logprobs = sequence.prompt_logprobs
                 output.cached_tokens = sequence.cached_tokens or 0
             if sequence.sampling.max_tokens:

@@ -15,7 +15,7 @@ from paceline.engine.runner import Runner
 from paceline.engine.scheduler import MAX_CHUNK, Scheduler
 from paceline.engine.shared_weights import SharedWeights
 from paceline.errors import StartupError
-from paceline.host import available_memory, format_size, require_memory
+from paceline.host import REPLICA_BYTES, available_memory, format_size, require_memory
 from paceline.kernels.cpu.ops import CpuOps
 from paceline.kernels.ops import KVCache, Ops
 from paceline.kv.groups import LayerGroups, peak_blocks
@@ -30,7 +30,6 @@ from paceline.models.weights import Weights
 from paceline.protocol import EngineOptions, Facts
 
 _DEFAULT_POOL_SHARE = 0.5  # of the memory that the weights leave
-_PROCESS_BYTES = 400 << 20  # a replica's libraries and tables
 _MAX_BLOCKS = 1 << 22
 
 
@@ -76,7 +75,7 @@ def load_engine(
 
 def _pool_bytes(options: EngineOptions, weight_bytes: int) -> int:
     available = options.memory or available_memory()
-    fixed = weight_bytes + options.replicas * _PROCESS_BYTES
+    fixed = weight_bytes + options.replicas * REPLICA_BYTES
     require_memory(fixed, "the model's weights and processes", available)
     if not (size := options.kv_cache_bytes):
         return int((available - fixed) * _DEFAULT_POOL_SHARE / options.replicas)

@@ -20,7 +20,7 @@ class Pacer:
         tokens = sum(plan.values())
         if tokens == len(plan):
             self._quiet_seconds = seconds
-        elif tokens >= MIN_BUDGET or not self.tokens_per_second:
+        elif tokens >= MIN_BUDGET:
             self.tokens_per_second = tokens / seconds
 
     def budget(self, scheduler: Scheduler) -> int:

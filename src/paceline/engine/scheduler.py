@@ -1,10 +1,10 @@
 """Decides which tokens each step computes, and which blocks they go to. It holds no tensors."""
 
 from array import array
-from collections import Counter
 from typing import TypeAlias
 
 from paceline.engine.sequence import Sequence
+from paceline.fairness import in_turns
 from paceline.kv.groups import Window, first_needed, names_needed, peak_blocks, resume_point
 from paceline.kv.keys import BLOCK_TOKENS, blocks_for
 from paceline.kv.pool import BlockPool
@@ -68,7 +68,7 @@ class Scheduler:
         promised = sum(self._still_needs(sequence) for sequence in self.running.values())
         coming = {key for sequence in self.running.values() for key in _unfinished_keys(sequence)}
         misfits: list[Sequence] = []
-        for sequence in self._fair_order():
+        for sequence in in_turns(self.waiting.values(), self.running.values()):
             if len(self.running) >= self._max_running or len(misfits) >= _MAX_MISFITS:
                 return
             if sequence.awaited_key in coming:
@@ -88,15 +88,6 @@ class Scheduler:
             coming.update(_unfinished_keys(sequence))
             for misfit in misfits:
                 misfit.overtaken += 1
-
-    def _fair_order(self) -> list[Sequence]:
-        """Tenants take turns, those with the fewest running sequences first."""
-        served = Counter(sequence.tenant for sequence in self.running.values())
-        turns = {}
-        for sequence in self.waiting.values():
-            turns[sequence] = served[sequence.tenant]
-            served[sequence.tenant] += 1
-        return sorted(turns, key=turns.__getitem__)
 
     def _look_up(self, sequence: Sequence) -> tuple[int, list[Name]]:
         """How many blocks it can skip, and the cached blocks that it would then hold."""

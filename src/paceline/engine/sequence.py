@@ -15,6 +15,7 @@ class Sequence:
         self.tokens = array("i", request.tokens)
         self.alone = request.alone
         self.computed = 0
+        self.has_output = False  # here: one that was resumed has generated tokens from the start
         self.cached_tokens: int | None = None  # found when it was first admitted
         self.prompt_logprobs: list[Logprobs] = []
         # By layer group. Entries that fell out of a window are stale.

@@ -4,6 +4,7 @@ A file is `_HEADER` and then the block. One that is anything else is a miss, and
 """
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
@@ -27,15 +28,15 @@ _KEPT_SHARE = 0.9  # evicting needs a scan of the folder, so it frees more than 
 class Disk:
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder, self._limit = folder / "paceline-kv", limit
+
+    def require_usable(self) -> None:
+        """Check once, at start. Later, a broken disk is only a miss."""
         try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            self._folder.mkdir(0o700, exist_ok=True)
-            if self._folder.lstat().st_uid != os.geteuid():
-                raise StartupError(f"--kv-disk: {self._folder} belongs to another user")
-            self._folder.chmod(0o700)
-            os.close(_open_private(self._folder / "usage", os.O_WRONLY))
+            os.close(self._open_usage())
         except OSError as error:
-            raise StartupError(f"can't use {folder} for --kv-disk: {error.strerror}") from error
+            raise StartupError(
+                f"can't use {self._folder} for --kv-disk: {error.strerror}"
+            ) from error
 
     def has(self, name: Name) -> bool:
         return os.access(self._path(name), os.R_OK)
@@ -96,13 +97,21 @@ class Disk:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[int]:
         """The file that counts the bytes in use. Only its holder adds or evicts blocks."""
-        self._folder.mkdir(0o700, exist_ok=True)  # someone may have cleared the cache
-        usage = _open_private(self._folder / "usage", os.O_RDWR)
+        usage = self._open_usage()
         try:
             fcntl.flock(usage, fcntl.LOCK_EX)
             yield usage
         finally:
             os.close(usage)
+
+    def _open_usage(self) -> int:
+        """The folders are made each time, since anyone may clear a cache."""
+        self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        self._folder.mkdir(0o700, exist_ok=True)
+        if self._folder.lstat().st_uid != os.geteuid():
+            raise PermissionError(errno.EPERM, "it belongs to another user")
+        self._folder.chmod(0o700)
+        return _open_private(self._folder / "usage", os.O_RDWR)
 
     def _evict(self, goal: int) -> int:
         """Delete the blocks that were used longest ago. Return the bytes that are left."""

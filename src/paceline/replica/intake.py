@@ -45,6 +45,7 @@ class _Lease:
     expires: float = 0.0
     held: dict[Name, int] = field(default_factory=dict)
     awaited: dict[Pull, list[Name]] = field(default_factory=dict)
+    backlog: list[tuple[list[Name], Origin]] = field(default_factory=list)  # awaiting room
     pulled: dict[bytes, Origin] = field(default_factory=dict)
     sequence: Sequence | None = None  # once it is submitted
     renew: bool = False  # when its prompt is computed
@@ -65,6 +66,7 @@ class Intake:
         self._scheduled: dict[int, _Lease] = {}  # until their first output
         self._in_flight: dict[Name, Pull] = {}
         self._pulling = self._leased = 0  # blocks
+        self.dropped: list[Pull] = []  # that there was no room for; the caller clears it
 
     @property
     def waiting(self) -> int:
@@ -96,10 +98,14 @@ class Intake:
                 del self._in_flight[name]
         self._pool.release(reversed(blocks))
         for attempt, lease in list(self._leases.items()):
-            if wanted := lease.awaited.pop(pull, None):
+            if (wanted := lease.awaited.pop(pull, None)) is not None:
                 received = [name for name in wanted if name in arrived]
                 self._gather(lease, received)
                 lease.pulled.update((key, pull.origin) for _, key in received)
+                backlog, lease.backlog = lease.backlog, []
+                for names, origin in backlog:
+                    if origin != pull.origin or len(arrived) == len(pull.names):
+                        self._pull(lease, self._gather(lease, names), origin)
                 self._advance(attempt, lease)
 
     def expire(self) -> None:
@@ -160,14 +166,23 @@ class Intake:
     def _pull(self, lease: _Lease, names: list[Name], origin: Origin) -> None:
         # Each running sequence may need its next blocks at any moment.
         spare = self._pool.available - len(self._scheduler.running) * len(self._windows)
-        names = names[: max(0, min(spare, int(self._pool.size * _PULLING_SHARE) - self._pulling))]
+        room = max(0, min(spare, int(self._pool.size * _PULLING_SHARE) - self._pulling))
         if not names or (seconds := self._puller.allowance(origin, len(names))) is None:
             return
-        pull = Pull(origin, names, [self._pool.allocate() for _ in names], self._clock() + seconds)
-        self._pulling += len(names)
-        self._in_flight.update(dict.fromkeys(names, pull))
-        lease.awaited[pull] = list(names)
-        self._puller.start(pull)
+        now, names, rest = self._clock(), names[:room], names[room:]
+        if names:
+            pull = Pull(origin, names, [self._pool.allocate() for _ in names], now + seconds)
+            self._pulling += len(names)
+            self._in_flight.update(dict.fromkeys(names, pull))
+            lease.awaited[pull] = list(names)
+            self._puller.start(pull)
+        if not rest:
+            return
+        if ahead := next((it for it in self._in_flight.values() if now < it.deadline), None):
+            lease.awaited.setdefault(ahead, [])  # its end makes room for the rest
+            lease.backlog.append((rest, origin))
+        else:
+            self.dropped.append(Pull(origin, rest, [], now))
 
     def _advance(self, attempt: int, lease: _Lease) -> None:
         """After its peers comes the disk, and then the scheduler."""

@@ -90,7 +90,8 @@ class Worker:
         used = [name for it in report.outputs for name in reversed(self._intake.note_output(it))]
         if self._archiver:
             self._archiver.keep(report.stored + used)
-        report.pulls, self._pulls = self._pulls, []
+        report.pulls = [*self._pulls, *map(self._puller.describe, self._intake.dropped)]
+        self._pulls, self._intake.dropped = [], []
         report.status.waiting += self._intake.waiting
         report.status.blocks_in_use = self._engine.scheduler.pool.in_use
         return report

@@ -1,0 +1,22 @@
+"""The order in which tenants that wait for one thing get it."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Protocol, TypeVar
+
+
+class Owned(Protocol):
+    tenant: str
+
+
+Work = TypeVar("Work", bound=Owned)
+
+
+def in_turns(waiting: Iterable[Work], running: Iterable[Owned]) -> list[Work]:
+    """Tenants take turns, those with the least running first. Each keeps its own order."""
+    served = Counter(work.tenant for work in running)
+    turns = {}
+    for work in waiting:
+        turns[work] = served[work.tenant]
+        served[work.tenant] += 1
+    return sorted(turns, key=turns.__getitem__)
