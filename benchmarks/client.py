@@ -35,7 +35,7 @@ class Timing:
 
 @cache
 def _manual(model):
-    tokenizer = Tokenizer(locate(model, None, False))
+    tokenizer = Tokenizer(locate(model, None, 1))
     words = [word for _, page in sorted(topics.items()) for word in page.split()]
     return tokenizer, tokenizer.encode(" ".join(words), False)
 

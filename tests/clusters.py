@@ -3,14 +3,16 @@
 import contextlib
 import os
 import signal
+import statistics
 import tempfile
 from pathlib import Path
 
 from engines import random_prompt
-from servers import Server, wait_until
+from servers import Server, events, wait_until
 
 SAMPLED = {"seed": 5, "temperature": 0.9, "top_p": 0.9, "frequency_penalty": 0.3, "logprobs": 1}
 SAMPLED |= {"max_tokens": 12, "ignore_eos": True, "return_tokens_as_token_ids": True}
+LONG = {"max_tokens": 200}
 _seeds = iter(range(1000, 10**9))
 
 
@@ -48,6 +50,22 @@ def cold_bits(server, prompt, **fields):
     return bits(answer["choices"])
 
 
+def assert_close(ours, theirs, tolerance):
+    """Two choices' scores of one prompt, from different tensor-parallel sizes."""
+    ours, theirs = (it["logprobs"]["token_logprobs"][1:] for it in (ours, theirs))
+    assert len(ours) > 1
+    assert statistics.mean(abs(a - b) for a, b in zip(ours, theirs, strict=True)) < tolerance
+
+
+def interrupted(cluster, prompt, interrupt, **fields):
+    """Stream an answer, and after a few chunks call `interrupt` with its replica's name."""
+    with cluster.stream(prompt=prompt, **SAMPLED | LONG | fields) as response:
+        chunks = events(response)
+        first = [next(chunks) for _ in range(10)]
+        interrupt(response.headers["x-paceline-replica"])
+        return streamed_bits([*first, *chunks])
+
+
 class Cluster(Server):
     def __init__(self, model, *flags, env=None, **options):
         self._faults = tempfile.TemporaryDirectory()
@@ -68,9 +86,9 @@ class Cluster(Server):
     def replica(self, name):
         return next(replica for replica in self.replicas() if replica["id"] == name)
 
-    def kill(self, name, number=signal.SIGKILL):
+    def kill(self, name, number=signal.SIGKILL, rank=0):
         """Signal its process, and wait until the gateway has given up on that."""
-        (pid,) = wait_until(lambda: self.replica(name)["pids"])
+        pid = wait_until(lambda: self.replica(name)["pids"])[rank]
         os.kill(pid, number)
         wait_until(lambda: pid not in self.replica(name)["pids"])
 

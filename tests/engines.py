@@ -6,9 +6,14 @@ from array import array
 
 import tiny
 
-from paceline.engine.loader import load_engine
+from paceline.engine.engine import Engine
+from paceline.engine.loader import Ties, load_stage
 from paceline.engine.sequence import Sequence
 from paceline.protocol import EngineOptions, Output, Sampling, Submit
+
+
+def load_engine(folder, options, ops=None):
+    return Engine(*load_stage(folder, options, Ties(), ops), options)
 
 
 @contextlib.contextmanager
@@ -17,7 +22,7 @@ def cpu_engine(folder, **options):
     try:
         yield engine
     finally:
-        engine.ops.close()
+        engine.stage.ops.close()
 
 
 def random_prompt(length, seed=0):

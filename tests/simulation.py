@@ -1,7 +1,5 @@
 """An engine with no weights: a block's content is a hash of the tokens that made it."""
 
-from array import array
-
 from engines import request
 
 from paceline.engine.scheduler import Scheduler
@@ -17,23 +15,32 @@ def next_token(tokens):
 
 
 class Simulation:
-    def __init__(self, blocks, windows=(None,), max_running=64):
-        self.scheduler = Scheduler(
-            BlockPool(memoryview(array("q", [0] * blocks))), list(windows), max_running
-        )
+    def __init__(self, blocks, windows=(None,), max_running=64, stages=1):
+        self.scheduler = Scheduler(BlockPool(blocks), list(windows), max_running, stages)
         self.windows, self.memory, self.finished, self.computed = windows, {}, [], 0
-        self.outputs = []
+        self.outputs, self._launched = [], []
 
     def add(self, *arguments, **keywords):
         self.scheduler.add(Sequence(request(*arguments, **keywords)))
 
     def step(self, budget=128):
-        plan = self.scheduler.schedule(budget)
-        for sequence, count in plan.items():
-            assert count > 0
-            self._compute(sequence, count)
-        for sequence, count in plan.items():
-            self.scheduler.advance(sequence, count)
+        """Fill the pipeline, and land its oldest step."""
+        scheduler = self.scheduler
+        while plan := scheduler.schedule(budget):
+            assert all(plan.values())
+            self._launched.append(
+                [
+                    (it, it.computed + it.in_flight - count, count, [*map(list, it.tables)])
+                    for it, count in plan.items()
+                ]
+            )
+        if not scheduler.in_flight:
+            return {}
+        self._scribble()
+        for work in self._launched.pop(0):
+            self._compute(*work)
+        plan = scheduler.in_flight[0]
+        for sequence in scheduler.land():
             if not sequence.uncomputed:
                 self._conclude(sequence)
         self.computed += sum(plan.values())
@@ -57,13 +64,19 @@ class Simulation:
             self.scheduler.remove(sequence.id)
             self.finished.append(sequence)
 
-    def _compute(self, sequence, count):
-        start, prefixes = sequence.computed, [hash(sequence.root)]
+    def _scribble(self):
+        """A pull may write to any block that nobody holds, while steps are in flight."""
+        for block in self.scheduler.pool._free if self.scheduler.stages > 1 else []:
+            self.memory.update({(block, slot): "junk" for slot in range(BLOCK_TOKENS)})
+
+    def _compute(self, sequence, start, count, tables):
+        prefixes = [hash(sequence.root)]
         for token in sequence.tokens[: start + count]:
             prefixes.append(hash((prefixes[-1], token)))
-        for group, (window, table) in enumerate(zip(self.windows, sequence.tables, strict=True)):
+        for group, (window, table) in enumerate(zip(self.windows, tables, strict=True)):
             for position in range(first_needed(window, start) * BLOCK_TOKENS, start + count):
                 place = table[position // BLOCK_TOKENS], position % BLOCK_TOKENS
+                assert place[0] in self.scheduler.pool._holders
                 if position >= start:
                     self.memory[place] = group, prefixes[position + 1]
                 assert self.memory[place] == (group, prefixes[position + 1])

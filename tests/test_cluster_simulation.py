@@ -30,7 +30,9 @@ class Node:
         self.pool = self.engine.scheduler.pool
         self.intake = Intake(self.engine.scheduler, self, None, world.clock)
         self.inbox, self.outbox, self.pulls = deque(), deque(), []
-        self.member = Member(Peer(name, f"{name} {world.now}"), role, 1000, self.inbox.append)
+        self.member = Member(
+            Peer(name, f"{name} {world.now}"), role, 1000, world.blocks, self.inbox.append
+        )
 
     def allowance(self, origin, blocks):
         return None if self.world.fault(0.05) else 3
@@ -108,7 +110,7 @@ class World:
         self.random, self.now, self.faulty = random.Random(seed), 0.0, faulty
         self.windows, self.blocks = windows, peak_blocks(windows, 700, MAX_CHUNK) + spare
         self.placer, self.quota = (
-            Placer(windows, self.blocks, routing, self.clock),
+            Placer(windows, routing, self.clock),
             Quota(1000, [""]),
         )
         self.dispatcher = Dispatcher(self.placer, self.quota, Metrics("m"), self.clock)

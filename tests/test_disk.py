@@ -31,7 +31,7 @@ def block_files(folder):
 
 def read(disk, number):
     destination = np.zeros(SIZE, np.uint8)
-    (whole,) = disk.read([name(number)], [destination])
+    whole = disk.read(name(number), destination)
     assert not whole or (destination == block(number)).all()
     return whole
 

@@ -7,10 +7,9 @@ import pytest
 import tiny
 import torch
 import transformers
-from engines import cpu_engine, random_prompt, request, run
+from engines import cpu_engine, load_engine, random_prompt, request, run
 from servers import SMOL_135M, SMOL_360M
 
-from paceline.engine.loader import load_engine
 from paceline.kernels.reference import ReferenceOps
 from paceline.models.hub import locate
 from paceline.protocol import EngineOptions
@@ -104,7 +103,7 @@ def test_yarn_added_as_qwens_model_cards_say(tmp_path):
 
 @pytest.mark.parametrize("name", [SMOL_135M, SMOL_360M])
 def test_real_weights_are_as_close_to_fp32_as_transformers_own_bf16(name):
-    folder = locate(name, None, False)
+    folder = locate(name, None, 1)
     prompt = transformers.AutoTokenizer.from_pretrained(folder).encode(topics["types"][:3000])[:400]
     with cpu_engine(folder) as engine:
         tokens, ours = generate(engine, prompt)

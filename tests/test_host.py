@@ -1,11 +1,13 @@
 import os
+from collections import Counter
 
 import pytest
 
 from paceline import host
-from paceline.cluster import layout
+from paceline.cluster.launchers import hosts, local
+from paceline.cluster.layout import Layout
 from paceline.errors import StartupError
-from paceline.protocol import EngineOptions
+from paceline.protocol import Shape
 
 GIB = 2**30
 
@@ -62,14 +64,32 @@ def test_memory_follows_the_containers_limit(version, folder, limit, used, prefi
     assert host.available_memory(lay_out(tmp_path, version | files)) == GIB // 2
 
 
-@pytest.mark.parametrize(("cores", "threads"), [(2, [1, 1]), (7, [3, 2, 2]), (1, [1, 1])])
-def test_replicas_divide_the_cores(cores, threads, monkeypatch):
-    monkeypatch.setattr(layout, "usable_cores", lambda: cores)
-    divided = layout.Layout(("both",) * len(threads)).divide(EngineOptions())
-    assert [options.threads for options in divided] == threads
+@pytest.mark.parametrize(
+    ("cores", "ranks", "threads"),
+    [(2, [1, 1], [1, 1]), (7, [1, 1, 1], [3, 2, 2]), (1, [1, 1], [1, 1]), (7, [2, 1], [2, 3])],
+)
+def test_ranks_divide_the_cores(cores, ranks, threads):
+    assert local.divide_cores(cores, [Shape(tp) for tp in ranks]) == threads
 
 
-def test_too_many_replicas_are_refused_before_any_starts(monkeypatch):
-    monkeypatch.setattr(layout, "available_memory", lambda: 4 * GIB)
+def test_too_many_ranks_are_refused_before_any_starts(monkeypatch):
+    monkeypatch.setattr(local, "available_memory", lambda: 4 * GIB)
     with pytest.raises(StartupError, match="not enough memory"):
-        layout.Layout(("both",) * 16).divide(EngineOptions())
+        local.LocalLauncher(Layout((("both", Shape(2, 2)),) * 4))
+
+
+@pytest.mark.parametrize(
+    ("free", "shapes", "threads", "places"),
+    [
+        ([0, 8, 8], [Shape(2, 2)], 4, [1, 2]),
+        ([8, 8, 8], [Shape()] * 2, 8, [0, 1]),
+        ([64, 8], [Shape()] * 2, 8, [0, 1]),
+        ([8, 8], [Shape(2), Shape(), Shape()], 4, [0, 1, 1]),
+        ([1, 1], [Shape(2)], 1, None),
+    ],
+)
+def test_stages_go_to_different_hosts_with_the_most_threads(free, shapes, threads, places):
+    cluster = [hosts.Host(str(i), "", cpus, cpus) for i, cpus in enumerate(free)]
+    assert hosts.most_threads(cluster, shapes) == threads
+    chosen = hosts.choose(cluster, hosts.stage_needs(shapes, threads), Counter())
+    assert (chosen and [int(host.id) for host in chosen]) == places

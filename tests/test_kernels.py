@@ -59,7 +59,7 @@ def test_embedding_norm_and_linear_layers(both, inputs, middle):
 
         def model(batch):
             x = ops.embed(embeddings, batch)
-            x = ops.linear(ops.gated_linear(ops.rms_norm(x, norm), gated), first, add_to=x)
+            x = ops.add_linear(x, ops.gated_linear(ops.rms_norm(x, norm), gated), first)
             return ops.linear(ops.rms_norm(ops.output_rows(x, batch), norm), second)
 
         return model
@@ -84,7 +84,7 @@ def test_the_activation_takes_extreme_inputs(both):
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "window", "normed"),
     [
-        (15, 5, 64, None, False),
+        (15, 5, 64, None, 1),
         (4, 4, 128, 300, True),
         (7, 1, 80, 33, False),
         (2, 1, 256, None, True),

@@ -15,16 +15,16 @@ from paceline.models.hub import locate
 MEASURE = """
 import sys
 from pathlib import Path
-from paceline.engine.loader import load_engine
+from paceline.engine.loader import Ties, load_stage
 from paceline.protocol import EngineOptions
 for folder in sys.argv[1:]:
-    load_engine(Path(folder), EngineOptions()).ops.close()
+    load_stage(Path(folder), EngineOptions(), Ties())[0].ops.close()
     print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line))
 """
 
 
 def test_loading_takes_little_more_memory_than_the_weights(random_model):
-    folder = locate(SMOL_360M, None, False)
+    folder = locate(SMOL_360M, None, 1)
     output = subprocess.check_output([sys.executable, "-c", MEASURE, random_model, folder])
     baseline, peak = (1024 * int(kibibytes) for kibibytes in output.split())
     assert peak - baseline < 1.15 * (folder / "model.safetensors").stat().st_size

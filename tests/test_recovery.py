@@ -9,10 +9,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from clusters import SAMPLED, Cluster, ask, bits, cold_bits, fresh_prompt, reuse, streamed_bits
-from servers import events, is_gone, wait_until
-
-LONG = {"max_tokens": 200}
+from clusters import (
+    LONG,
+    SAMPLED,
+    Cluster,
+    ask,
+    bits,
+    cold_bits,
+    fresh_prompt,
+    interrupted,
+    reuse,
+    streamed_bits,
+)
+from servers import is_gone, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -30,15 +39,6 @@ def pair(server):
     server.wait_until_idle()
 
 
-def interrupted(cluster, prompt, interrupt, **fields):
-    """Stream an answer, and after a few chunks call `interrupt` with its replica's name."""
-    with cluster.stream(prompt=prompt, **SAMPLED | LONG | fields) as response:
-        chunks = events(response)
-        first = [next(chunks) for _ in range(10)]
-        interrupt(response.headers["x-paceline-replica"])
-        return streamed_bits([*first, *chunks])
-
-
 @pytest.mark.parametrize(
     "fields", [{}, {"n": 3}, {"echo": True, "min_tokens": 150, "repetition_penalty": 1.2}], ids=str
 )
@@ -54,7 +54,7 @@ def test_a_frozen_replica_is_replaced(pair, cold):
     prompt = fresh_prompt(100)
     answer = interrupted(pair, prompt, lambda name: pair.kill(name, signal.SIGSTOP))
     assert answer == cold_bits(cold, prompt, **LONG)
-    assert "heartbeat stopped" in pair.log
+    assert "heartbeat of the process stopped" in pair.log
 
 
 def test_neither_a_long_step_nor_a_stalled_gateway_is_taken_for_a_death(pair):

@@ -61,7 +61,7 @@ def test_after_preemption(model):
     folder, _ = model
     requests = [request(i, random_prompt(30, i), 150, seed=i, **SAMPLING) for i in range(12)]
     with cpu_engine(folder) as engine:
-        alone, stride = bits(run(engine, requests)), engine.runner.cache.block_stride
+        alone, stride = bits(run(engine, requests)), engine.stage.store.stride
     with cpu_engine(folder, kv_cache_bytes=40 * stride) as engine:
         assert bits(run(engine, requests)) == alone
         assert engine.scheduler.preemptions > 0

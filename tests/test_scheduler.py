@@ -13,12 +13,13 @@ from paceline.kv.groups import LayerGroups, first_needed, peak_blocks, resume_po
 from paceline.kv.keys import BLOCK_TOKENS, chain_root
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_traffic_reads_only_its_own_prefix_and_leaks_nothing(seed):
+@pytest.mark.parametrize("stages", [1, 2, 4])
+@pytest.mark.parametrize("seed", range(30))
+def test_random_traffic_reads_only_its_own_prefix_and_leaks_nothing(seed, stages):
     rng = random.Random(seed)
     windows = rng.choice([(None,), (40,), (None, 1, 100)])
     blocks = peak_blocks(windows, 900, MAX_CHUNK) + rng.choice([0, 5, 200])
-    simulation, cancelled = Simulation(blocks, windows, rng.choice([1, 4, 64])), set()
+    simulation, cancelled = Simulation(blocks, windows, rng.choice([1, 4, 64]), stages), set()
     stems = [rng.choices(range(7), k=800) for _ in range(2)]
     for number in range(30):
         prompt = rng.choice(stems)[: rng.randrange(800)] + rng.choices(
@@ -34,6 +35,33 @@ def test_random_traffic_reads_only_its_own_prefix_and_leaks_nothing(seed):
             simulation.scheduler.remove(victim)
     simulation.drain()
     assert {sequence.id for sequence in simulation.finished} | cancelled == set(range(30))
+
+
+def test_streams_and_one_long_prompt_both_fill_a_pipeline():
+    simulation = Simulation(1000, stages=3)
+    simulation.add(0, [1] * 2000, 1)
+    simulation.step(100)
+    assert [sum(plan.values()) for plan in simulation.scheduler.in_flight] == [100, 100]
+    simulation.drain()
+    for number in range(12):
+        simulation.add(number, [number] * 5, 20)
+    simulation.step()
+    assert [len(simulation.step()) for _ in range(30)] == [4] * 30
+
+
+def test_a_suspect_has_a_pipeline_to_itself():
+    simulation = Simulation(1000, stages=3)
+    for number in range(6):
+        simulation.add(number, [number] * 500, 5)
+    simulation.scheduler.waiting[3].alone = True
+    suspect = simulation.scheduler.waiting[3]
+    while suspect.alone:
+        if suspect in (plan := simulation.step()):
+            assert list(plan) == [suspect]
+            assert not simulation.scheduler.in_flight
+        assert not any(suspect in it for it in simulation.scheduler.in_flight)
+    simulation.drain()
+    assert len(simulation.finished) == 6
 
 
 def test_a_long_prompt_stops_neither_streams_nor_short_prompts():
@@ -115,9 +143,10 @@ def test_the_resume_point_is_the_furthest_that_works(windows, rng):
 @given(st.lists(st.sampled_from([None, 8, 16]), min_size=1, max_size=40))
 def test_every_layer_has_its_own_place_in_a_group_of_its_window(windows):
     groups = LayerGroups(windows)
-    assert len(set(groups.places)) == len(windows)
-    assert [groups.windows[group] for group, _ in groups.places] == windows
-    assert all(slot < groups.layers_per_block for _, slot in groups.places)
+    places = groups.places_of(range(len(windows)))
+    assert len(set(places)) == len(windows)
+    assert [groups.windows[group] for group, _ in places] == windows
+    assert all(slot < groups.layers_per_block for _, slot in places)
 
 
 def test_roots_do_not_run_together():

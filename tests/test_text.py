@@ -20,7 +20,7 @@ from paceline.models.hub import locate
 
 @pytest.fixture(scope="module")
 def byte_level():
-    return Tokenizer(locate(SMOL_135M, None, False))
+    return Tokenizer(locate(SMOL_135M, None, 1))
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import psutil
 from paceline.errors import StartupError
 
 ROOT = Path("/")
-REPLICA_BYTES = 400 << 20  # one process's libraries and tables
+PROCESS_BYTES = 400 << 20  # one process's libraries and tables
 _WORKING_MEMORY = 128 << 20  # activations, logits and the like
 
 

@@ -46,7 +46,7 @@ class SharedMemory:
     def __init__(self, file: BinaryIO, size: int) -> None:
         self.file, size = file, round_up(size, HUGE_PAGE)
         if os.fstat(file.fileno()).st_size < size:
-            file.truncate(size)
+            os.posix_fallocate(file.fileno(), size - 1, 1)  # in a race, truncating could shrink it
         # Huge pages need an aligned address, which only a fixed mapping can promise.
         self.bytes = private_bytes(size)
         self.address: int = self.bytes.ctypes.data

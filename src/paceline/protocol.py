@@ -1,4 +1,4 @@
-"""The typed messages between the gateway and its replicas, and how they are framed."""
+"""The typed messages between processes, and how they are framed."""
 
 import struct
 from typing import Literal, TypeAlias
@@ -12,9 +12,11 @@ Finish: TypeAlias = Literal["stop", "length"]
 Role: TypeAlias = Literal["both", "prefill", "decode"]
 Transport: TypeAlias = Literal["auto", "tcp"]
 Name: TypeAlias = tuple[int, bytes]  # of a full block: its layer group and its key
-Address: TypeAlias = str | tuple[str, int]  # of a Unix socket, or a host and a port
+Place: TypeAlias = tuple[int, int]  # in a pool: a block, and the generation of its content
+Span: TypeAlias = tuple[int, int]  # a start and a stop
 
 HEARTBEAT_SECONDS = 0.5
+LOOPBACK = "127.0.0.1"
 DISK = "disk"  # as the source of a pull
 
 
@@ -22,29 +24,76 @@ class Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
+class Shape(msgspec.Struct, frozen=True):
+    """A replica's ranks: `pp` stages, of `tp` each."""
+
+    tp: int = 1
+    pp: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp
+
+
+class Budget(msgspec.Struct, frozen=True):
+    """Some memory of one host, and all that it has to hold."""
+
+    memory: int
+    processes: int = 1
+    models: float = 1  # copies of the weights
+    caches: float = 1  # replicas' KV caches
+
+
 class EngineOptions(msgspec.Struct, frozen=True):
     dtype: DType = "auto"
     max_model_len: int | None = None
     max_num_seqs: int = 256
     kv_cache_bytes: int | None = None
-    threads: int = 1
     role: Role = "both"
-    replicas: int = 1  # on this host, all within `memory`
-    memory: int | None = None  # what was available before any of them started
+    shape: Shape = Shape()
+    rank: int = 0
+    threads: int = 1
+    budget: Budget | None = None
 
 
-class SharingOptions(msgspec.Struct, frozen=True):
-    secret: bytes  # that peers prove to each other
-    transport: Transport = "auto"
-    disk_folder: str | None = None
-    disk_bytes: int = 0
+class Network(msgspec.Struct, frozen=True):
+    """How a process meets others."""
+
+    secret: bytes  # that they prove to each other
+    host: str = LOOPBACK  # the only address that it binds
+    unix: bool = True  # for those on its own host
+    tcp: bool = False
+
+
+class DiskOptions(msgspec.Struct, frozen=True):
+    folder: str
+    size: int
+
+
+class Address(msgspec.Struct, frozen=True, array_like=True):
+    host: str
+    port: int | None
+    unix: str | None
+
+
+class Part(msgspec.Struct, frozen=True, array_like=True):
+    """What one rank holds of every block."""
+
+    slots: tuple[Span, ...]  # by layer group: which of its layers
+    heads: Span  # of keys and values
+    head_bytes: int  # that one head of one layer takes
+
+
+class Holding(msgspec.Struct, frozen=True, array_like=True):
+    address: Address
+    part: Part
 
 
 class Peer(msgspec.Struct, frozen=True, array_like=True):
     """A replica that blocks can be pulled from."""
 
     name: str
-    address: Address
+    holdings: tuple[Holding, ...]  # that make up whole blocks. The first knows their places
 
 
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -70,7 +119,15 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
 class Load(Message):
     folder: str
     options: EngineOptions
-    sharing: SharingOptions
+    network: Network
+    disk: DiskOptions | None
+
+
+class Notice(Message):
+    """From a rank that is starting, for all of its replica's ranks. The gateway passes it on."""
+
+    key: str
+    value: bytes
 
 
 class Fetch(Message):
@@ -109,7 +166,7 @@ class Cancel(Message):
 
 
 class Heartbeat(Message):
-    pass
+    progress: int = 0  # a replica hangs if this stays the same on all of its ranks
 
 
 class Trial(Message):
@@ -128,9 +185,8 @@ class Failed(Message):
 
 
 class Facts(msgspec.Struct, frozen=True):
-    """What is the same for all of a deployment's replicas."""
-
-    fingerprint: bytes  # covers all that decides the bytes of a KV block, but its tokens
+    identity: bytes  # covers all that decides the bytes of a KV block, but tokens and rounding
+    fingerprint: bytes  # covers the kind of processor too
     vocabulary: int
     max_model_len: int
     dtype: str
@@ -141,7 +197,7 @@ class Facts(msgspec.Struct, frozen=True):
 
 class Ready(Message):
     facts: Facts
-    address: Address
+    holdings: tuple[Holding, ...]
     tokens_per_second: float
 
 
@@ -189,11 +245,41 @@ class Report(Message):
     pulls: list[Pulled] = []
 
 
-ToReplica: TypeAlias = Load | Fetch | Submit | Cancel | Forget
-FromReplica: TypeAlias = Heartbeat | Trial | Loading | Failed | Ready | Report
+# Between a replica's ranks.
+
+
+class Step(Message):
+    arrays: dict[str, bytes]  # a batch's fields, as int32s
+    touched_blocks: int
+
+
+class Move(msgspec.Struct, frozen=True, array_like=True):
+    group: int
+    source: int
+    destination: int
+
+
+class Copy(Message):
+    """Copy your part of these blocks, and begin none after so many seconds."""
+
+    id: int
+    source: Peer
+    moves: list[Move]
+    seconds: float
+
+
+class Copied(Message):
+    """Nothing more will be written."""
+
+    id: int
+    whole: list[bool]
+
+
+ToReplica: TypeAlias = Load | Notice | Fetch | Submit | Cancel | Forget
+FromReplica: TypeAlias = Heartbeat | Notice | Trial | Loading | Failed | Ready | Report
+ToFollower: TypeAlias = Step | Copy | Forget
 
 _encoder = msgspec.msgpack.Encoder()
-decode_to_replica = msgspec.msgpack.Decoder(ToReplica).decode
 decode_from_replica = msgspec.msgpack.Decoder(FromReplica).decode
 
 

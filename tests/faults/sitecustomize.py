@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from array import array
 from pathlib import Path
 
 POISON = 99
@@ -28,29 +29,33 @@ def wrap(owner):
 
 
 if "paceline.replica" in sys.orig_argv:
-    from paceline.engine.runner import Runner
-    from paceline.kv.peer import PeerSource
+    from paceline.engine.stage import Stage
     from paceline.kv.pool import BlockPool
+    from paceline.kv.reader import Reader
     from paceline.replica.intake import Intake
 
-    @wrap(Runner)
-    def run(original, runner, plan, touched):
-        if is_on("poison") and any(
-            sequence.tokens[:3].tolist() == [POISON] * 3 for sequence in plan
-        ):
+    @wrap(Stage)
+    def expect(original, stage, step):
+        if is_on("poison") and array("i", [POISON] * 6).tobytes() in step.arrays["tokens"]:
             os._exit(9)
-        pause_while("stuck-step")
-        time.sleep(0.005 * is_on("slow-steps"))
-        return original(runner, plan, touched)
+        return original(stage, step)
 
-    @wrap(PeerSource)
-    def read(original, source, names, destinations):
-        copies = [destination.copy() for destination in destinations]
-        arrived = list(original(source, names, copies))
+    @wrap(Stage)
+    def run(original, stage):
+        pause_while("stuck-step")
+        pause_while(f"stuck-step-{os.getpid()}")
+        time.sleep(0.005 * is_on("slow-steps"))
+        return original(stage)
+
+    @wrap(Reader)
+    def copy(original, reader, moves, seconds):
+        arrived = original(reader, moves, seconds)
+        views = [reader._store.view(move.destination) for move in moves]
+        copies = [view.copy() for view in views]
         pause_while("stuck-pull")
-        for copy, destination in zip(copies, destinations, strict=True):
-            destination[:] = copy
-        yield from arrived
+        for view, copy in zip(views, copies, strict=True):
+            view[:] = copy
+        return arrived
 
     @wrap(BlockPool)
     def take_changes(original, pool):

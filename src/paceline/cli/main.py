@@ -5,9 +5,15 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from paceline.cli.values import parse_keys, parse_origins, parse_roles, parse_size
+from paceline.cli.values import (
+    parse_keys,
+    parse_origins,
+    parse_ray_address,
+    parse_roles,
+    parse_size,
+)
 from paceline.host import state_folder
-from paceline.protocol import EngineOptions
+from paceline.protocol import DiskOptions, EngineOptions, Shape
 
 _DISK_BYTES = 10 << 30
 
@@ -16,6 +22,10 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 def _option(panel: str, meaning: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=meaning, rich_help_panel=panel, **settings)
+
+
+def _ranks(meaning: str, *names: str) -> Any:
+    return _option("Layout", meaning, *names, min=1, max=256)
 
 
 @app.callback()
@@ -41,6 +51,9 @@ def serve(
     ssl_certfile: Annotated[Path | None, _option("Server", "Serve HTTPS.")] = None,
     ssl_keyfile: Annotated[Path | None, _option("Server", "The certificate's key.")] = None,
     state_dir: Annotated[Path | None, _option("Server", "Where a made-up key is kept.")] = None,
+    ray_address: Annotated[
+        str | None, _option("Server", "Place ranks on this Ray cluster: auto, or HOST:PORT.")
+    ] = None,
     max_num_queued_reqs: Annotated[
         int, _option("Server", "The most choices waiting or running; more get a 429.", min=1)
     ] = 2048,
@@ -65,11 +78,21 @@ def serve(
         int, _option("Layout", "Replicas that compute prompts.", min=0, max=256)
     ] = 0,
     decode: Annotated[int, _option("Layout", "Replicas that answer them.", min=0, max=256)] = 0,
+    tensor_parallel_size: Annotated[
+        int, _ranks("Ranks on one host that share each layer.", "--tensor-parallel-size", "-tp")
+    ] = 1,
+    pipeline_parallel_size: Annotated[
+        int, _ranks("Stages that the layers are dealt to.", "--pipeline-parallel-size", "-pp")
+    ] = 1,
+    prefill_tp: Annotated[int | None, _ranks("-tp for prefill replicas.")] = None,
+    prefill_pp: Annotated[int | None, _ranks("-pp for prefill replicas.")] = None,
+    decode_tp: Annotated[int | None, _ranks("-tp for decode replicas.")] = None,
+    decode_pp: Annotated[int | None, _ranks("-pp for decode replicas.")] = None,
     threads: Annotated[
         int | None,
         _option(
             "Layout",
-            "A replica's compute threads. By default its share of the cores.",
+            "A rank's compute threads. By default its share of the cores.",
             min=1,
             max=1024,
         ),
@@ -113,13 +136,22 @@ def serve(
         max_num_seqs=max_num_seqs,
         kv_cache_bytes=kv_cache_size,
     )
+    if not prefill and any([prefill_tp, prefill_pp, decode_tp, decode_pp]):
+        raise typer.BadParameter("a role's own -tp or -pp needs --prefill and --decode")
+    tp, pp = tensor_parallel_size, pipeline_parallel_size
+    shapes = {
+        "both": Shape(tp, pp),
+        "prefill": Shape(prefill_tp or tp, prefill_pp or pp),
+        "decode": Shape(decode_tp or tp, decode_pp or pp),
+    }
+    disk_folder = kv_disk and str(kv_disk.expanduser().absolute())
     layout = Layout(
-        roles=parse_roles(replicas, prefill, decode),
+        replicas=tuple((role, shapes[role]) for role in parse_roles(replicas, prefill, decode)),
         threads=threads,
         routing=routing,
         transport=kv_transport,
-        disk_folder=str(kv_disk.expanduser().absolute()) if kv_disk else None,
-        disk_bytes=kv_disk_size or _DISK_BYTES,
+        disk=DiskOptions(disk_folder, kv_disk_size or _DISK_BYTES) if disk_folder else None,
+        ray_address=None if ray_address is None else parse_ray_address(ray_address),
     )
     options = ServerOptions(
         model=model,

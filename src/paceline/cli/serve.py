@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import importlib.util
 import logging
 import os
 import resource
@@ -19,6 +20,8 @@ from paceline.api.served import Catalog, ServedModel, TextSide
 from paceline.api.server import HttpServer, listen
 from paceline.cli.progress import LoadProgress
 from paceline.cluster.deployment import Deployment
+from paceline.cluster.launchers.base import Launcher
+from paceline.cluster.launchers.local import LocalLauncher
 from paceline.cluster.layout import Layout
 from paceline.cluster.quota import Quota
 from paceline.cluster.tasks import run_together
@@ -71,7 +74,8 @@ async def _serve(options: ServerOptions) -> None:
     listener = listen(options.host, options.port)
     access = Access(_keys(options, listener), options.allowed_origins)
     quota = Quota(options.max_queued, access.tenants)
-    deployment = Deployment(options.name, options.engine, options.layout, quota)
+    launcher = _launcher(options)
+    deployment = Deployment(options.name, options.engine, options.layout, launcher, quota)
     try:
         catalog = Catalog(deployment)
         server = HttpServer(create_app(catalog, access), options.certificate, options.private_key)
@@ -107,9 +111,12 @@ async def _run_until_stopped(
 
 
 async def _run_model(catalog: Catalog, options: ServerOptions, port: int) -> None:
-    deployment, may_shrink = catalog.deployment, options.engine.dtype != "auto"
-    folder = await asyncio.to_thread(locate, options.model, options.revision, may_shrink)
+    deployment = catalog.deployment
+    await deployment.launcher.open()
+    held = _least_held(options) if deployment.launcher.is_local else 0
+    folder = await asyncio.to_thread(locate, options.model, options.revision, held)
     with (progress := LoadProgress()):
+        deployment.on_progress = progress.show
 
         async def announce() -> None:
             text = await asyncio.to_thread(TextSide, folder, options.chat_template)
@@ -119,7 +126,22 @@ async def _run_model(catalog: Catalog, options: ServerOptions, port: int) -> Non
             gc.freeze()
             _log_serving(options, port, deployment.facts)
 
-        await run_together(deployment.run(folder, progress.show), announce())
+        await run_together(deployment.run(folder), announce())
+
+
+def _launcher(options: ServerOptions) -> Launcher:
+    if not options.layout.ray_address:
+        return LocalLauncher(options.layout)
+    if not importlib.util.find_spec("ray"):
+        raise StartupError("--ray-address needs Ray: in Paceline's folder, pip install '.[ray]'")
+    from paceline.cluster.launchers.ray import RayLauncher
+
+    return RayLauncher(options.layout, options.model, _least_held(options))
+
+
+def _least_held(options: ServerOptions) -> float:
+    """Of the weights' saved size."""
+    return 1 if options.engine.dtype == "auto" else 0.5
 
 
 def _log_serving(options: ServerOptions, port: int, facts: Facts) -> None:
@@ -127,7 +149,7 @@ def _log_serving(options: ServerOptions, port: int, facts: Facts) -> None:
     url = f"{'https' if options.certificate else 'http'}://{host}:{port}/v1"
     cache = format_size(facts.kv_cache_bytes)
     details = f"{facts.dtype}, a context of {facts.max_model_len} tokens, {cache} of KV cache"
-    if (replicas := len(options.layout.roles)) > 1:
+    if (replicas := len(options.layout.replicas)) > 1:
         details += f" in each of {replicas} replicas"
     log.info("Serving %s at %s (%s)", options.name, url, details)
 

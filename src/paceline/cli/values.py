@@ -1,6 +1,7 @@
 """Parsers for the values of options."""
 
 import json
+import re
 
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -30,6 +31,13 @@ def parse_roles(replicas: int | None, prefill: int, decode: int) -> tuple[Role, 
     if not prefill or not decode:
         raise typer.BadParameter("--prefill and --decode must both be at least 1")
     return _PREFILL * prefill + _DECODE * decode
+
+
+def parse_ray_address(text: str) -> str:
+    # Ray reads some other values as orders to start a cluster, or to use its remote client.
+    if text != "auto" and not re.fullmatch(r"[^/]+:\d+", text):
+        raise typer.BadParameter(f"--ray-address is auto, or the head's HOST:PORT, not {text!r}")
+    return text
 
 
 def parse_origins(values: list[str]) -> list[str]:

@@ -4,10 +4,15 @@ import asyncio
 import secrets
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
 from paceline.cluster.dispatcher import Dispatcher
+from paceline.cluster.launchers.base import Launcher, Post
 from paceline.cluster.layout import Layout
 from paceline.cluster.member import Member
 from paceline.cluster.metrics import Metrics
@@ -15,10 +20,8 @@ from paceline.cluster.placer import Placer
 from paceline.cluster.quota import Quota
 from paceline.cluster.replica import Replica
 from paceline.cluster.tasks import run_together
-from paceline.errors import RequestError
-from paceline.kv.disk import Disk
-from paceline.memory import anonymous_file
-from paceline.protocol import HEARTBEAT_SECONDS, EngineOptions, Facts, Load, Report, SharingOptions
+from paceline.errors import RequestError, StartupError
+from paceline.protocol import HEARTBEAT_SECONDS, EngineOptions, Facts, Load, Network, Report
 
 _DISK_GRACE_SECONDS = 3  # for the last blocks to be written
 
@@ -27,15 +30,17 @@ class Deployment:
     facts: Facts  # these two exist once a replica has joined
     dispatcher: Dispatcher
 
-    def __init__(self, name: str, engine: EngineOptions, layout: Layout, quota: Quota) -> None:
-        self.name, self.quota, self.metrics, self._layout = name, quota, Metrics(name), layout
-        if layout.disk_folder:
-            Disk(Path(layout.disk_folder), layout.disk_bytes).require_usable()
-        weights_file = anonymous_file("weights")  # kept open, so that a restart reads no weights
+    def __init__(
+        self, name: str, engine: EngineOptions, layout: Layout, launcher: Launcher, quota: Quota
+    ) -> None:
+        self.name, self.quota, self.metrics = name, quota, Metrics(name)
+        self._engine, self._layout, self.launcher = engine, layout, launcher
+        self._secret = secrets.token_bytes(32)
         self._replicas = [
-            Replica(f"replica-{index}", options, weights_file)
-            for index, options in enumerate(layout.divide(engine))
+            Replica(f"replica-{index}", role, shape, partial(launcher.crew, index))
+            for index, (role, shape) in enumerate(layout.replicas)
         ]
+        self.on_progress: Callable[[int, int], None] = lambda done, total: None
         self._has_started = False
         self.loaded = asyncio.Event()  # every replica has been ready
         self.metrics.running.set_function(lambda: self._total("running"))
@@ -50,14 +55,10 @@ class Deployment:
     def can_answer(self) -> bool:
         return any(replica.state == "ready" for replica in self._replicas)
 
-    async def run(self, folder: Path, on_progress: Callable[[int, int], None]) -> None:
+    async def run(self, folder: Path) -> None:
         """Serve until cancelled. Raises StartupError if a replica fails its first start."""
-        layout = self._layout
-        sharing = SharingOptions(
-            secrets.token_bytes(32), layout.transport, layout.disk_folder, layout.disk_bytes
-        )
         lives = [
-            it.run(Load(str(folder), it.options, sharing), self, on_progress)
+            it.run(folder, partial(self._order, it), self, self.metrics.restarts.inc)
             for it in self._replicas
         ]
         await run_together(self._watch(), *lives)
@@ -66,23 +67,24 @@ class Deployment:
         """End every request and process. `run` must have been cancelled."""
         if self._has_started:
             self.dispatcher.fail_all(RequestError("the server is shutting down", status=503))
-        processes = [replica.process for replica in self._replicas if replica.process]
-        for process in processes:
-            process.hang_up()
-        for process in processes:
-            process.stop(_DISK_GRACE_SECONDS if self._layout.disk_folder else 0)
+        with ThreadPoolExecutor(len(self._replicas)) as stopping:
+            for replica in self._replicas:
+                replica.hang_up()
+                stopping.submit(replica.stop, _DISK_GRACE_SECONDS if self._layout.disk else 0)
 
     def describe_replicas(self) -> list[dict[str, Any]]:
-        blocks = self.facts.blocks if self._has_started else 0
-        return [
-            it.describe() | {"model": self.name, "blocks_total": blocks} for it in self._replicas
-        ]
+        return [it.describe() | {"model": self.name} for it in self._replicas]
 
     def on_join(self, member: Member, facts: Facts) -> None:
         if not self._has_started:
-            placer = Placer(facts.windows, facts.blocks, self._layout.routing, time.monotonic)
+            placer = Placer(facts.windows, self._layout.routing, time.monotonic)
             self.dispatcher = Dispatcher(placer, self.quota, self.metrics, time.monotonic)
             self.facts, self._has_started = facts, True
+        if facts.identity != self.facts.identity:
+            host = member.peer.holdings[0].address.host
+            raise StartupError(f"the model's files or Paceline's on {host} differ from the others'")
+        context = min(self.facts.max_model_len, facts.max_model_len)  # hosts' memories can differ
+        self.facts = replace(self.facts, max_model_len=context)
         self.metrics.note_join(member.peer.name)
         self.dispatcher.join(member)
         if all(replica.state != "loading" for replica in self._replicas):
@@ -95,8 +97,20 @@ class Deployment:
     def on_leave(self, member: Member) -> None:
         self.dispatcher.leave(member)
 
-    def on_restart(self) -> None:
-        self.metrics.restarts.inc()
+    def _order(self, replica: Replica, rank: int, post: Post) -> Load:
+        options = replace(
+            self._engine,
+            role=replica.role,
+            shape=replica.shape,
+            rank=rank,
+            threads=post.threads,
+            budget=post.budget,
+        )
+        if self.loaded.is_set():  # it has been promised to clients
+            options = replace(options, max_model_len=self.facts.max_model_len)
+        unix = self._layout.transport == "auto"
+        network = Network(self._secret, post.host, unix, not (unix and self.launcher.is_local))
+        return Load(post.folder, options, network, self._layout.disk)
 
     async def _watch(self) -> NoReturn:
         while True:

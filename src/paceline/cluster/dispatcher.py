@@ -53,6 +53,7 @@ class Dispatcher:
 
     def join(self, member: Member) -> None:
         self._placer.members.append(member)
+        self._placer.directory.join(member)
         self._place_waiting()
 
     def leave(self, member: Member) -> None:

@@ -17,6 +17,7 @@ class Member:
     peer: Peer
     role: Role
     tokens_per_second: float
+    blocks: int  # in its pool
     send: Callable[[Message], None]
     attempts: dict[int, "Attempt"] = field(default_factory=dict)
     queued_tokens: int = 0  # of prompts, still to be computed here

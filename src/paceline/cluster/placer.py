@@ -24,11 +24,8 @@ _MAX_REPLANS = 2  # after which the decoder computes the prompt itself
 
 
 class Placer:
-    def __init__(
-        self, windows: Sequence[Window], blocks: int, routing: Routing, clock: Callable[[], float]
-    ):
-        """`blocks` is the size of each member's pool."""
-        self._windows, self._blocks, self._clock = windows, blocks, clock
+    def __init__(self, windows: Sequence[Window], routing: Routing, clock: Callable[[], float]):
+        self._windows, self._clock = windows, clock
         self.directory = Directory()
         self._router = Router(routing, self.directory)
         self.members: list[Member] = []
@@ -55,8 +52,10 @@ class Placer:
         is_split = bool(prefillers and answerers) and is_worth_it and not record.is_suspect
         if is_split and may_wait:
             # Blocks that came before their decoder had room would be evicted, and computed twice.
-            room = max(0, self._blocks - new_blocks)
-            if not (answerers := [it for it in answerers if it.promised_blocks <= room]):
+            answerers = [
+                it for it in answerers if it.promised_blocks <= max(0, it.blocks - new_blocks)
+            ]
+            if not answerers:
                 return False
 
         prefix = names_needed(self._windows, keys, point)
@@ -65,10 +64,10 @@ class Placer:
         answer.set_promised(new_blocks)
         self.attempts[record] = attempts = [answer]
         if is_split and target.role == "decode":
-            member, answer.point = self._router.for_prefill(prefillers, prefix, length), limit
-            attempts.insert(
-                0, Attempt(record, member, chain, limit * BLOCK_TOKENS, point, stored, True)
-            )
+            member = self._router.for_prefill(prefillers, prefix, length)
+            prefill = Attempt(record, member, chain, limit * BLOCK_TOKENS, point, stored, True)
+            attempts.insert(0, prefill)
+            answer.point = limit
         if record.found_tokens is None:
             record.found_tokens = point * BLOCK_TOKENS
         for attempt in attempts:
@@ -156,11 +155,10 @@ class Placer:
         own, source = attempt.member, None
         by_source: dict[Member, list[Name]] = defaultdict(list, {own: []})
         for name in names:
-            holders = self.directory.holders(name)
-            if own in holders:
+            if self.directory.holds(own, name):
                 source = own
-            elif source is None or source not in holders:
-                source = min(holders, key=lambda member: member.queued_tokens)
+            elif source is None or not self.directory.holds(source, name):
+                source = min(self.directory.holders(name), key=lambda it: it.queued_tokens)
             by_source[source].append(name)
         if len(by_source) > 1 or not is_last:  # or else there is nothing to keep its own blocks for
             for source, held in by_source.items():

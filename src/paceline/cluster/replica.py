@@ -1,136 +1,102 @@
-"""One of a deployment's replicas: it is started, watched, and started again when it dies."""
+"""One of a deployment's replicas: it is started, and started again whenever it dies."""
 
 import asyncio
 import logging
-import signal
-import time
 from collections.abc import Callable
-from typing import Any, BinaryIO, Literal, NoReturn, Protocol
+from pathlib import Path
+from typing import Any, Literal, NoReturn
 
-from paceline.cluster.member import Member
-from paceline.cluster.process import ReplicaProcess
+from paceline.cluster.launchers.base import Crew, Post
+from paceline.cluster.life import Life, Owner
 from paceline.errors import StartupError
-from paceline.protocol import (
-    HEARTBEAT_SECONDS,
-    EngineOptions,
-    Facts,
-    Failed,
-    Load,
-    Loading,
-    Peer,
-    Ready,
-    Report,
-    Status,
-    Trial,
-)
+from paceline.protocol import Load, Role, Shape, Status
 
 log = logging.getLogger("paceline")
 
-_FROZEN_SECONDS = 6
-_FROZEN_LOADING_SECONDS = 60  # importing a library from a cold disk holds the GIL
 _FIRST_BACK_OFF_SECONDS, _LONGEST_BACK_OFF_SECONDS = 0.5, 30
-_STABLE_SECONDS = 10
-
-
-class Owner(Protocol):
-    def on_join(self, member: Member, facts: Facts) -> None: ...
-
-    def on_report(self, member: Member, report: Report) -> None: ...
-
-    def on_leave(self, member: Member) -> None: ...
-
-    def on_restart(self) -> None: ...
 
 
 class Replica:
-    def __init__(self, name: str, options: EngineOptions, weights_file: BinaryIO) -> None:
-        self.name, self.options, self._weights_file = name, options, weights_file
-        self.state: Literal["loading", "ready", "restarting"] = "loading"
-        self.status, self.restarts = Status(), 0
-        self.process: ReplicaProcess | None = ReplicaProcess(weights_file)  # it imports meanwhile
-        self._silent_ticks: int | None = None  # None while nobody listens to it
-        self._was_useful = False
+    def __init__(self, name: str, role: Role, shape: Shape, hire: Callable[[], Crew]) -> None:
+        self.name, self.role, self.shape, self._hire = name, role, shape, hire
+        self._crew: Crew | None = hire()
+        self._life: Life | None = None
+        self._restarts = 0
+        self._last_error: str | None = None
+
+    @property
+    def state(self) -> Literal["loading", "ready", "restarting"]:
+        life = self._life
+        if life and life.member:
+            return "restarting" if life.has_ended else "ready"
+        return "restarting" if self._last_error else "loading"
 
     async def run(
-        self, order: Load, owner: Owner, on_progress: Callable[[int, int], None]
+        self,
+        folder: Path,
+        order_for: Callable[[int, Post], Load],
+        owner: Owner,
+        on_restart: Callable[[], None],
     ) -> NoReturn:
         """Raises StartupError if the first start fails. Later ones are tried for ever."""
         back_off = 0.0
         while True:
-            reason = await self._run_once(order, owner, on_progress)
+            reason = await self._live(folder, order_for, owner)
             if self.state == "loading":
                 raise StartupError(reason)
-            back_off = 0 if self._was_useful else max(_FIRST_BACK_OFF_SECONDS, 2 * back_off)
+            was_useful = self._life and self._life.was_useful
+            back_off = 0 if was_useful else max(_FIRST_BACK_OFF_SECONDS, 2 * back_off)
             back_off = min(back_off, _LONGEST_BACK_OFF_SECONDS)
+            self._life, self._last_error = None, reason
             log.warning("%s is lost: %s. Restarting it in %g s.", self.name, reason, back_off)
             await asyncio.sleep(back_off)
-            self.restarts += 1
-            owner.on_restart()
+            self._restarts += 1
+            on_restart()
 
     def tick(self) -> None:
-        """Call it at the heartbeat's rate. Counting calls, not time, forgives our own stalls."""
-        if self._silent_ticks is not None and self.process:
-            self._silent_ticks += 1
-            if self._is_frozen():
-                self.process.hang_up()
+        if self._life:
+            self._life.tick()
+
+    def hang_up(self) -> None:
+        if self._life:
+            self._life.hang_up()
+
+    def stop(self, grace_seconds: float) -> list[int | None]:
+        """This blocks."""
+        crew, self._crew = self._crew, None
+        return crew.stop(grace_seconds) if crew else []
 
     def describe(self) -> dict[str, Any]:
+        life = self._life
+        posts = [rank.post for rank in life.ranks] if life else []
+        status = life.status if life else Status()
         return {
             "id": self.name,
-            "role": self.options.role,
+            "role": self.role,
             "state": self.state,
-            "pids": [self.process.pid] if self.process else [],
-            "threads": self.options.threads,
-            "restarts": self.restarts,
-            "running": self.status.running,
-            "waiting": self.status.waiting,
-            "blocks_in_use": self.status.blocks_in_use,
+            "tensor_parallel_size": self.shape.tp,
+            "pipeline_parallel_size": self.shape.pp,
+            "pids": [post.pid for post in posts],
+            "hosts": [post.host for post in posts],
+            "threads": min((post.threads for post in posts), default=0),
+            "restarts": self._restarts,
+            "last_error": self._last_error,
+            "running": status.running,
+            "waiting": status.waiting,
+            "blocks_total": life.member.blocks if life and life.member else 0,
+            "blocks_in_use": status.blocks_in_use,
         }
 
-    def _is_frozen(self) -> bool:
-        limit = _FROZEN_SECONDS if self.state == "ready" else _FROZEN_LOADING_SECONDS
-        return (self._silent_ticks or 0) * HEARTBEAT_SECONDS >= limit
-
-    async def _run_once(
-        self, order: Load, owner: Owner, on_progress: Callable[[int, int], None]
+    async def _live(
+        self, folder: Path, order_for: Callable[[int, Post], Load], owner: Owner
     ) -> str:
-        """One process's life. Return why it ended."""
-        self._was_useful, self._silent_ticks = False, 0
+        """Return why this life ended."""
         try:
-            process = self.process = self.process or ReplicaProcess(self._weights_file)
-        except OSError as error:
-            return f"no process could be started: {error.strerror}"
-        await process.connect()
-        process.send(order)
-        member, reason, joined = None, None, 0.0
-        async for message in process.messages():
-            self._silent_ticks = 0
-            match message:
-                case Report() if member:
-                    self.status = message.status
-                    self._was_useful |= bool(message.computed_tokens)
-                    owner.on_report(member, message)
-                case Trial() if member:
-                    member.trial = message.id
-                case Loading():
-                    on_progress(message.done_bytes, message.total_bytes)
-                case Failed():
-                    reason = message.reason
-                case Ready():
-                    peer, role = Peer(self.name, message.address), self.options.role
-                    member = Member(peer, role, message.tokens_per_second, process.send)
-                    self.state, joined = "ready", time.monotonic()
-                    owner.on_join(member, message.facts)
-
-        if self._is_frozen():
-            reason = "its heartbeat stopped"
-        self._silent_ticks = None
-        if member:
-            self.state, self.status = "restarting", Status()
-            self._was_useful |= time.monotonic() - joined > _STABLE_SECONDS
-            owner.on_leave(member)
-        process.hang_up()
-        status = await asyncio.to_thread(process.stop, 0 if reason else 1)
-        self.process = None
-        ending = signal.strsignal(-status) if status < 0 else f"status {status}"
-        return reason or f"the replica's process ended ({ending})"
+            self._crew = self._crew or self._hire()
+            posts = await self._crew.assemble(folder)
+        except StartupError as error:
+            await asyncio.to_thread(self.stop, 0)
+            return str(error)
+        self._life = life = Life(self.name, self.role, posts, owner)
+        await life.run(order_for)
+        return life.explain(await asyncio.to_thread(self.stop, 0 if life.reason else 1))

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
@@ -41,12 +40,11 @@ class Router:
     def _costs(
         self, members: Sequence[Member], prefix: list[Name], length: int
     ) -> dict[Member, float]:
-        held: Counter[Member] = Counter()
+        held: dict[Member, int] = {}
         # A template's opening, which every request shares, must not draw them all to one member.
         if len(members) > 1 and len(prefix) >= min(_TRIVIAL_BLOCKS, length / BLOCK_TOKENS / 2):
-            for holders, count in Counter(map(self._directory.eventual_holders, prefix)).items():
-                held.update(dict.fromkeys(holders, count))
+            held = self._directory.count_held(prefix)
         return {
-            it: it.queued_tokens + _STREAM_COST * len(it.attempts) - _PULL_COST * held[it]
+            it: it.queued_tokens + _STREAM_COST * len(it.attempts) - _PULL_COST * held.get(it, 0)
             for it in members
         }

@@ -2,70 +2,75 @@
 
 import time
 from array import array
+from collections import deque
 from collections.abc import Callable
 
 import torch
 
+from paceline.engine.batching import flatten
 from paceline.engine.pacer import MIN_BUDGET, Pacer
-from paceline.engine.runner import Runner
 from paceline.engine.sampler import draw_tokens, score_prompt
-from paceline.engine.scheduler import Scheduler
+from paceline.engine.scheduler import Plan, Scheduler
 from paceline.engine.sequence import Sequence
-from paceline.kernels.ops import Ops
-from paceline.kv.store import BlockStore
-from paceline.protocol import Facts, Output, Report, Sampling, Status, Submit
+from paceline.engine.stage import Stage
+from paceline.kv.pool import BlockPool
+from paceline.protocol import EngineOptions, Facts, Output, Report, Sampling, Status, Step, Submit
 
 
 class Engine:
-    def __init__(
-        self,
-        ops: Ops,
-        runner: Runner,
-        scheduler: Scheduler,
-        pacer: Pacer,
-        store: BlockStore,
-        facts: Facts,
-    ) -> None:
-        self.ops, self.runner, self.scheduler = ops, runner, scheduler
-        self.pacer, self.store, self.facts = pacer, store, facts
+    """Rank 0, which is in the last stage."""
+
+    def __init__(self, stage: Stage, facts: Facts, options: EngineOptions) -> None:
+        self.stage, self.facts = stage, facts
+        pool = BlockPool(facts.blocks)
+        self.scheduler = Scheduler(pool, facts.windows, options.max_num_seqs, options.shape.pp)
+        self.pacer = Pacer(gentle=options.role == "decode")
+        self._rows: deque[dict[Sequence, range]] = deque()  # of the logits of each step in flight
+        # Told of each step that the other ranks must run.
+        self.on_step: Callable[[Step], None] = lambda step: None
         # Told the id of a sequence that is about to have a step to itself.
         self.on_trial: Callable[[int], None] = lambda sequence_id: None
 
     @property
     def has_work(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._rows)
 
     def warm_up(self) -> None:
         """Run whatever is compiled or could fail on first use, and measure the pace."""
         for number, length in enumerate([1, min(MIN_BUDGET, self.facts.max_model_len)]):
             tokens = array("i", [0] * length).tobytes()
             self.scheduler.add(Sequence(Submit(number, tokens, length, Sampling(max_tokens=1))))
-            started = time.perf_counter()
             self.step(length)
-            self.pacer.tokens_per_second = length / (time.perf_counter() - started)
-
-    def use_idle_moment(self) -> bool:
-        """Do a few milliseconds of work that a later step is spared. False if there is none."""
-        return self.runner.prepare(self.scheduler.pool.touched)
+            self.pacer.tokens_per_second = length / (time.perf_counter() - self.stage.began)
 
     def step(self, budget: int | None = None) -> Report:
-        """Compute `budget` tokens of prompts or, by default, as many as fit a step's time."""
-        scheduler, started = self.scheduler, time.perf_counter()
-        preemptions, outputs = scheduler.preemptions, []
-        plan = scheduler.schedule(budget or self.pacer.budget(scheduler))
-        if plan:
-            if (first := next(iter(plan))).alone:
-                self.on_trial(first.id)
-            logits, rows = self.runner.run(plan, scheduler.pool.touched)
-            for sequence, count in plan.items():
-                scheduler.advance(sequence, count)
-            outputs = self._conclude(logits, rows)
-            self.pacer.observe(plan, time.perf_counter() - started)
+        """Fill the pipeline, and finish its oldest step.
+
+        Each has `budget` tokens of prompts or, by default, as many as fit a step's time.
+        """
+        scheduler, preemptions = self.scheduler, self.scheduler.preemptions
+        while plan := scheduler.schedule(budget or self.pacer.budget(scheduler)):
+            self._launch(plan)
+        outputs, computed = [], 0
+        if scheduler.in_flight:
+            plan, rows = scheduler.in_flight[0], self._rows.popleft()
+            logits = self.stage.run()
+            outputs = self._conclude(
+                logits, {it: rows[it] for it in scheduler.land() if it in rows}
+            )
+            computed = sum(plan.values())
+            self.pacer.observe(plan, time.perf_counter() - self.stage.began)
         status = Status(len(scheduler.running), len(scheduler.waiting), scheduler.pool.in_use)
         preempted = scheduler.preemptions - preemptions
-        return Report(
-            outputs, status, sum(plan.values()), preempted, *scheduler.pool.take_changes()
-        )
+        return Report(outputs, status, computed, preempted, *scheduler.pool.take_changes())
+
+    def _launch(self, plan: Plan) -> None:
+        if (first := next(iter(plan))).alone:
+            self.on_trial(first.id)
+        step, rows = flatten(plan, self.scheduler.pool.touched)
+        self._rows.append(rows)
+        self.on_step(step)
+        self.stage.expect(step)
 
     def _conclude(self, logits: torch.Tensor, rows: dict[Sequence, range]) -> list[Output]:
         outputs: dict[Sequence, Output] = {}
@@ -86,7 +91,7 @@ class Engine:
             else:
                 output.finish = "length"
 
-        drawn = draw_tokens(self.ops, logits, drawing) if drawing else []
+        drawn = draw_tokens(self.stage.ops, logits, drawing) if drawing else []
         for sequence, (token, logprobs) in zip(drawing, drawn, strict=True):
             output = outputs[sequence]
             if token < 0:

@@ -1,85 +1,110 @@
-"""Builds an engine from a model folder, within the memory that is there."""
+"""Loads one rank's share of a model, within the memory that is there."""
 
 from bisect import bisect_right
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 import torch
 
 from paceline import __version__
-from paceline.engine.engine import Engine
-from paceline.engine.pacer import Pacer
-from paceline.engine.runner import Runner
-from paceline.engine.scheduler import MAX_CHUNK, Scheduler
+from paceline.engine.scheduler import MAX_CHUNK
 from paceline.engine.shared_weights import SharedWeights
+from paceline.engine.stage import Relay, Stage
 from paceline.errors import StartupError
-from paceline.host import REPLICA_BYTES, available_memory, format_size, require_memory
+from paceline.host import PROCESS_BYTES, available_memory, format_size, require_memory
+from paceline.kernels.cpu.exchange import Exchange
 from paceline.kernels.cpu.ops import CpuOps
-from paceline.kernels.ops import KVCache, Ops
+from paceline.kernels.ops import KVCache, Ops, WeightSpace
 from paceline.kv.groups import LayerGroups, peak_blocks
 from paceline.kv.keys import BLOCK_TOKENS, digest
-from paceline.kv.pool import BlockPool
-from paceline.kv.store import BlockStore
+from paceline.kv.store import BlockStore, stride_of
 from paceline.memory import anonymous_file
 from paceline.models.config import read_model
 from paceline.models.decoder import Decoder
 from paceline.models.digests import file_digest
+from paceline.models.sharding import shards
 from paceline.models.weights import Weights
-from paceline.protocol import EngineOptions, Facts
+from paceline.protocol import Budget, EngineOptions, Facts
 
 _DEFAULT_POOL_SHARE = 0.5  # of the memory that the weights leave
 _MAX_BLOCKS = 1 << 22
 
 
-def load_engine(
-    folder: Path,
-    options: EngineOptions,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
-    weights_file: BinaryIO | None = None,
-    ops: Ops | None = None,
-) -> Engine:
-    """Load onto the CPU back end, unless other `ops` are given.
+@dataclass(frozen=True)
+class Ties:
+    """What ties a rank to other processes. The defaults are those of one that stands alone."""
 
-    Replicas that are given the same anonymous `weights_file` hold one copy of the weights.
-    """
-    architecture, rotary = read_model(folder)
-    weights = Weights(folder, on_progress)
+    # Ranks that are given the same one hold one copy of their weights.
+    weights_file: BinaryIO = field(default_factory=lambda: anonymous_file("weights"))
+    exchange_file: BinaryIO = field(default_factory=lambda: anonymous_file("exchange"))
+    relay: Relay | None = None
+    least: Callable[[int], int] = int  # of the numbers that the replica's ranks give it
+    on_progress: Callable[[int, int], None] = lambda done, total: None
+
+
+def load_stage(
+    folder: Path, options: EngineOptions, ties: Ties, ops: Ops | None = None
+) -> tuple[Stage, Facts]:
+    """Load onto the CPU back end, unless other `ops` are given."""
+    model, rotary = read_model(folder)
+    every_shard, groups = shards(model, options.shape), LayerGroups(model.windows)
+    weights = Weights(folder, ties.on_progress)
     dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
-    weight_bytes = weights.parameters * dtype.itemsize
-    groups = LayerGroups(architecture.windows)
-    layer_bytes = 2 * architecture.kv_heads * architecture.head_size * dtype.itemsize
-    stride = groups.block_stride(layer_bytes)
-    blocks = min(_MAX_BLOCKS, _pool_bytes(options, weight_bytes) // stride)
+    weight_bytes, token_bytes = (
+        it * dtype.itemsize for it in (weights.parameters, 2 * model.head_size)
+    )
+    parts = [groups.part(it.layers, it.kv_heads, token_bytes) for it in every_shard]
+    stride = sum(map(stride_of, parts))
+    blocks = ties.least(min(_MAX_BLOCKS, _pool_bytes(options, weight_bytes) // stride))
     context = _fit_context(options.max_model_len, rotary.max_positions, groups, blocks, stride)
 
-    store = BlockStore(anonymous_file("kv"), blocks, stride)
-    cache = KVCache(store.memory, blocks, stride, BLOCK_TOKENS)
-    shared = SharedWeights(weights_file or anonymous_file("weights"), weight_bytes)
+    store = BlockStore(anonymous_file("kv"), blocks, parts[options.rank])
+    cache = KVCache(store.memory, blocks, store.stride, BLOCK_TOKENS)
+    shard, shared = every_shard[options.rank], SharedWeights(ties.weights_file, weight_bytes)
     with shared as space, ThreadPoolExecutor(1) as background:
         digests = background.map(file_digest, weights.files)
-        ops = ops or CpuOps(dtype, options.threads, options.max_num_seqs + MAX_CHUNK, space)
-        decoder = Decoder(architecture, weights, ops, rotary.table(context), cache, groups)
-        fingerprint = digest(
-            list(digests), architecture, rotary, str(dtype), BLOCK_TOKENS, __version__, ops.version
+        ops = ops or _cpu_ops(dtype, options, space, ties.exchange_file)
+        decoder = Decoder(model, shard, weights, ops, rotary.table(context), cache, groups)
+        identity = digest(
+            list(digests), model, rotary, str(dtype), BLOCK_TOKENS, __version__, ops.version
         )
+        fingerprint = digest(identity, ops.rounding)
         shared.seal(fingerprint)
 
-    name, size = str(dtype).removeprefix("torch."), blocks * stride
-    facts = Facts(fingerprint, architecture.vocabulary, context, name, blocks, size, groups.windows)
-    scheduler = Scheduler(BlockPool(store.generations), groups.windows, options.max_num_seqs)
-    runner = Runner(ops.capture(decoder.forward), cache)
-    return Engine(ops, runner, scheduler, Pacer(gentle=options.role == "decode"), store, facts)
+    facts = Facts(
+        identity=identity,
+        fingerprint=fingerprint,
+        vocabulary=model.vocabulary,
+        max_model_len=context,
+        dtype=str(dtype).removeprefix("torch."),
+        blocks=blocks,
+        kv_cache_bytes=blocks * stride,
+        windows=groups.windows,
+    )
+    return Stage(ops, ops.capture(decoder.forward), store, model.hidden, ties.relay), facts
+
+
+def _cpu_ops(
+    dtype: torch.dtype, options: EngineOptions, space: WeightSpace, exchange_file: BinaryIO
+) -> CpuOps:
+    rows, tp = options.max_num_seqs + MAX_CHUNK, options.shape.tp
+    exchange = Exchange(exchange_file, options.rank % tp, tp, rows) if tp > 1 else None
+    return CpuOps(dtype, options.threads, rows, space, exchange)
 
 
 def _pool_bytes(options: EngineOptions, weight_bytes: int) -> int:
-    available = options.memory or available_memory()
-    fixed = weight_bytes + options.replicas * REPLICA_BYTES
-    require_memory(fixed, "the model's weights and processes", available)
+    """For the whole replica, as far as this rank's host is concerned."""
+    budget = options.budget or Budget(available_memory())
+    fixed = int(budget.models * weight_bytes) + budget.processes * PROCESS_BYTES
+    require_memory(fixed, "the model's weights and processes", budget.memory)
     if not (size := options.kv_cache_bytes):
-        return int((available - fixed) * _DEFAULT_POOL_SHARE / options.replicas)
-    require_memory(fixed + options.replicas * size, "the model and --kv-cache-size", available)
+        return int((budget.memory - fixed) * _DEFAULT_POOL_SHARE / budget.caches)
+    require_memory(
+        fixed + int(budget.caches * size), "the model and --kv-cache-size", budget.memory
+    )
     return size
 
 

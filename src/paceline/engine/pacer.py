@@ -27,7 +27,8 @@ class Pacer:
         streaming = any(sequence.generated for sequence in scheduler.running.values())
         if streaming and self._gentle and _backlog(scheduler) <= _GENTLE_BACKLOG:
             return max(4, int(self.tokens_per_second * self._quiet_seconds * _GENTLE_SHARE))
-        seconds = _STEP_SECONDS if streaming else _UNWATCHED_STEP_SECONDS
+        # The pace is one stage's, and a token passes through them all.
+        seconds = (_STEP_SECONDS if streaming else _UNWATCHED_STEP_SECONDS) / scheduler.stages
         return max(1, int(self.tokens_per_second * seconds) // MIN_BUDGET) * MIN_BUDGET
 
 

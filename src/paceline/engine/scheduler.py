@@ -1,6 +1,7 @@
 """Decides which tokens each step computes, and which blocks they go to. It holds no tensors."""
 
 from array import array
+from collections import deque
 from typing import TypeAlias
 
 from paceline.engine.sequence import Sequence
@@ -18,8 +19,14 @@ _MAX_MISFITS = 16  # looked at in a step
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, windows: list[Window], max_running: int) -> None:
+    """A step is in flight from `schedule` to `land`, and its blocks stay held that long."""
+
+    def __init__(
+        self, pool: BlockPool, windows: list[Window], max_running: int, stages: int = 1
+    ) -> None:
         self.pool, self.windows, self._max_running = pool, windows, max_running
+        self.stages = stages
+        self.in_flight: deque[Plan] = deque()
         self.running: dict[int, Sequence] = {}  # oldest first
         self.waiting: dict[int, Sequence] = {}
         self.preemptions = 0
@@ -31,34 +38,60 @@ class Scheduler:
     def remove(self, sequence_id: int) -> None:
         """Finish or cancel a sequence, if it is still here."""
         self.waiting.pop(sequence_id, None)
-        if sequence := self.running.pop(sequence_id, None):
+        if (sequence := self.running.pop(sequence_id, None)) and not sequence.in_flight:
             self._release(sequence)
 
     def schedule(self, budget: int) -> Plan:
-        """Plan a step: the next token of every stream, and up to `budget` tokens of prompts."""
+        """Plan a step: streams' next tokens, and up to `budget` tokens of prompts."""
+        if len(self.in_flight) >= self.stages or any(next(iter(it)).alone for it in self.in_flight):
+            return {}
         self._admit()
-        budget, together = (
-            min(budget, MAX_CHUNK),
-            [it for it in self.running.values() if not it.alone],
-        )
-        suspect = next((it for it in self.running.values() if it.alone), None)
-        self._trial_turn = suspect is not None and not (self._trial_turn and together)
-        if suspect and self._trial_turn:
-            plan = {suspect: min(suspect.uncomputed, budget)}
-        else:
-            plan = _share(together, budget)
+        plan = self._choose(min(budget, MAX_CHUNK))
         for sequence in list(self.running.values()):
             if sequence in plan:
                 self._make_room(sequence, plan)
+        for sequence, count in plan.items():
+            sequence.in_flight += count
+        if plan:
+            self.in_flight.append(plan)
         return plan
 
-    def advance(self, sequence: Sequence, count: int) -> None:
-        """Record that `count` more tokens are computed."""
+    def land(self) -> list[Sequence]:
+        """Record that the oldest step is computed. Return those in it that are still running."""
+        running = []
+        for sequence, count in self.in_flight.popleft().items():
+            sequence.in_flight -= count
+            if self.running.get(sequence.id) is sequence:
+                self._advance(sequence, count)
+                running.append(sequence)
+            elif not sequence.in_flight:
+                self._release(sequence)
+        return running
+
+    def _choose(self, budget: int) -> Plan:
+        together = [it for it in self.running.values() if not it.alone]
+        suspect = next((it for it in self.running.values() if it.alone), None)
+        is_trial = suspect is not None and not (self._trial_turn and together)
+        if is_trial and self.in_flight:
+            return {}
+        self._trial_turn = is_trial
+        if suspect and is_trial:
+            return {suspect: min(suspect.uncomputed, budget)}
+        # Streams are spread over as many steps as there are stages, which keeps all of those busy.
+        streams = [it for it in together if it.uncomputed == 1]
+        due = [it for it in streams if not it.in_flight][: -(-len(streams) // self.stages)]
+        prompts = [it for it in together if it.uncomputed > 1 and it.unplanned]
+        return dict.fromkeys(due, 1) | _share(prompts, budget)
+
+    def _advance(self, sequence: Sequence, count: int) -> None:
         before, after = sequence.computed, sequence.computed + count
         sequence.computed = after
         for group, (window, table) in enumerate(zip(self.windows, sequence.tables, strict=True)):
             for index in range(before // BLOCK_TOKENS, after // BLOCK_TOKENS):
-                table[index] = self.pool.publish(table[index], (group, sequence.keys[index]))
+                name = group, sequence.keys[index]
+                # A step in flight reads this very block, so it can't be given up for a twin.
+                if not (sequence.in_flight and name in self.pool):
+                    table[index] = self.pool.publish(table[index], name)
             if window:
                 self.pool.release(table[first_needed(window, before) : first_needed(window, after)])
 
@@ -111,8 +144,12 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence, plan: Plan) -> None:
         """Give it blocks for its planned tokens, preempting the youngest: itself, in the end."""
-        missing = blocks_for(sequence.computed + plan[sequence]) - len(sequence.tables[0])
+        end = sequence.computed + sequence.in_flight + plan[sequence]
+        missing = blocks_for(end) - len(sequence.tables[0])
         while missing * len(self.windows) > self.pool.available:
+            if next(reversed(self.running.values())).in_flight:
+                del plan[sequence]  # until that has landed
+                return
             _, youngest = self.running.popitem()
             self._release(youngest)
             self.waiting = {youngest.id: youngest} | self.waiting
@@ -145,20 +182,18 @@ class Scheduler:
         return min(unallocated, self._peak(sequence) - held)
 
 
-def _share(sequences: list[Sequence], budget: int) -> Plan:
-    plan = {sequence: 1 for sequence in sequences if sequence.uncomputed == 1}
-    prompts = [sequence for sequence in sequences if sequence not in plan]
+def _share(prompts: list[Sequence], budget: int) -> Plan:
     if not prompts:
-        return plan
+        return {}
     # Short prompts go first, but can't starve the oldest.
     oldest = prompts[0]
-    plan[oldest] = min(oldest.uncomputed, max(1, budget // 4))
+    plan = {oldest: min(oldest.unplanned, max(1, budget // 4))}
     left = budget - plan[oldest]
-    for sequence in sorted(prompts, key=lambda sequence: sequence.uncomputed):
+    for sequence in sorted(prompts, key=lambda sequence: sequence.unplanned):
         if not left:
             break
         planned = plan.get(sequence, 0)
-        plan[sequence] = min(sequence.uncomputed, planned + left)
+        plan[sequence] = min(sequence.unplanned, planned + left)
         left -= plan[sequence] - planned
     return plan
 

@@ -15,6 +15,7 @@ class Sequence:
         self.tokens = array("i", request.tokens)
         self.alone = request.alone
         self.computed = 0
+        self.in_flight = 0  # the tokens after those, in steps that have not landed
         self.has_output = False  # here: one that was resumed has generated tokens from the start
         self.cached_tokens: int | None = None  # found when it was first admitted
         self.prompt_logprobs: list[Logprobs] = []
@@ -29,6 +30,10 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def unplanned(self) -> int:
+        return self.uncomputed - self.in_flight
 
     @property
     def generated(self) -> int:

@@ -2,6 +2,9 @@
 
 A model is a function from a `Batch` to logits, written in these operations. It must treat the
 values between them as opaque, because a back end may record the calls once and replay them.
+
+Under tensor parallelism each rank of a stage makes the same calls on its own share of the weights.
+`embed`, `add_linear` and `joined_linear` are where the ranks meet.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,6 +41,7 @@ class Batch:
     block_tables: Int32s  # [layer groups, entries]: every span's blocks, end to end
     table_starts: Int32s  # [spans]: each span's first entry
     output_rows: Int32s  # the rows whose logits are wanted
+    carried: torch.Tensor | None = None  # [rows, hidden]: from the stage before
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,11 @@ class Ops(Protocol):
     """Sums and the residual stream are fp32. Weights and the KV cache are `dtype`."""
 
     dtype: torch.dtype
-    version: str  # changes whenever the bytes that a KV block would hold may change
+    version: str  # changes whenever the order of the numbers in a KV block may change
+    rounding: str  # changes whenever their last bits may
+
+    def progress(self) -> int:
+        """For any thread: a number that keeps changing while a run is getting anywhere."""
 
     def matrix(self, parts: Sequence[Rows], bias: torch.Tensor | None = None) -> Matrix:
         """Load one linear layer whose outputs are those of `parts`, side by side."""
@@ -115,21 +123,29 @@ class Ops(Protocol):
     def capture(self, model: Callable[[Batch], Activations]) -> Forward:
         """Make `model` runnable. Its fp32 result is only valid until the next run."""
 
-    def embed(self, table: Matrix, batch: Batch) -> Activations: ...
+    def embed(self, table: Matrix, batch: Batch, first: int = 0) -> Activations:
+        """This rank's `table` begins at the token `first`."""
+
+    def carried(self, batch: Batch, width: int) -> Activations:
+        """What the stage before has handed over."""
 
     def rms_norm(self, x: Activations, norm: Norm) -> Activations:
-        """The result can only feed `linear` or `gated_linear`."""
+        """The result can only feed a linear layer."""
 
-    def linear(
-        self, x: Activations, matrix: Matrix, add_to: Activations | None = None
-    ) -> Activations:
-        """`x @ matrix.T`, plus `add_to`, which it may overwrite."""
+    def linear(self, x: Activations, matrix: Matrix) -> Activations:
+        """`x @ matrix.T`."""
+
+    def add_linear(self, total: Activations, x: Activations, matrix: Matrix) -> Activations:
+        """`total`, which it may overwrite, plus every rank's `linear`."""
+
+    def joined_linear(self, x: Activations, matrix: Matrix, first: int, width: int) -> Activations:
+        """Every rank's `linear`, side by side. Ours begins at `first`, a multiple of 64."""
 
     def gated_linear(self, x: Activations, matrix: Matrix) -> Activations:
-        """`silu(x @ gate.T) * (x @ up.T)`. The result can only feed `linear`."""
+        """`silu(x @ gate.T) * (x @ up.T)`. The result can only feed a linear layer."""
 
     def attention(self, qkv: Activations, layer: Attention, batch: Batch) -> Activations:
-        """Norm and rotate, write to the cache, then attend. The result can only feed `linear`."""
+        """Norm, rotate, write to the cache, and attend. The result can only feed a linear layer."""
 
     def output_rows(self, x: Activations, batch: Batch) -> Activations:
         """Keep the rows whose logits are wanted."""

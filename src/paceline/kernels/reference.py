@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroupGloo
 from torch.nn import functional
 
 from paceline.kernels.ops import Attention, Batch, Draws, Forward, Norm, Rows
@@ -17,9 +18,13 @@ class Matrix(NamedTuple):
 
 
 class ReferenceOps:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        self.version = f"reference {torch.__version__}"
+    version, rounding = "reference", str(torch.__version__)
+
+    def __init__(self, dtype: torch.dtype, ranks: ProcessGroupGloo | None = None) -> None:
+        self.dtype, self._ranks, self._sums = dtype, ranks, 0
+
+    def progress(self) -> int:
+        return self._sums
 
     def matrix(self, parts: Sequence[Rows], bias: Tensor | None = None) -> Matrix:
         return Matrix(torch.cat([part[:] for part in parts]).to(self.dtype), bias)
@@ -30,15 +35,28 @@ class ReferenceOps:
     def capture(self, model: Callable[[Batch], Tensor]) -> Forward:
         return model
 
-    def embed(self, table: Matrix, batch: Batch) -> Tensor:
-        return table.weight[torch.tensor(batch.tokens)].float()
+    def embed(self, table: Matrix, batch: Batch, first: int = 0) -> Tensor:
+        rows = torch.tensor(batch.tokens) - first
+        is_ours = (rows >= 0) & (rows < len(table.weight))
+        x = torch.zeros(len(rows), table.weight.shape[1])
+        x[is_ours] = table.weight[rows[is_ours]].float()
+        return self._sum_over_ranks(x)
+
+    def carried(self, batch: Batch, width: int) -> Tensor | None:
+        return batch.carried
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.epsilon)
 
-    def linear(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
-        y = functional.linear(x, matrix.weight.float(), matrix.bias)
-        return y if add_to is None else add_to + y
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return functional.linear(x, matrix.weight.float(), matrix.bias)
+
+    def add_linear(self, total: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
+        return total + self._sum_over_ranks(self.linear(x, matrix))
+
+    def joined_linear(self, x: Tensor, matrix: Matrix, first: int, width: int) -> Tensor:
+        margins = first, width - first - len(matrix.weight)
+        return self._sum_over_ranks(functional.pad(self.linear(x, matrix), margins))
 
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         gate, up = self.linear(x, matrix).chunk(2, dim=-1)
@@ -84,6 +102,12 @@ class ReferenceOps:
             _draw(logits[row].double(), *settings)
             for row, settings in zip(draws.rows.tolist(), draws.settings.tolist(), strict=True)
         ]
+
+    def _sum_over_ranks(self, x: Tensor) -> Tensor:
+        if self._ranks:
+            self._ranks.allreduce([x]).wait()  # type: ignore[attr-defined]
+        self._sums += 1
+        return x
 
     def _rotate(self, x: Tensor, norm: Norm | None, angles: Tensor) -> Tensor:
         first, second = (self.rms_norm(x, norm) if norm else x).chunk(2, dim=-1)

@@ -1,24 +1,28 @@
 """Copies blocks to the disk tier in the background, as soon as they are full."""
 
 import logging
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
 
-import numpy as np
-
 from paceline.kv.disk import Disk
-from paceline.kv.store import BlockStore, Locate
-from paceline.protocol import Name
+from paceline.kv.reader import Reader
+from paceline.kv.store import BlockStore, Locate, union
+from paceline.memory import anonymous_file
+from paceline.protocol import Holding, Move, Name, Network
 
 _MAX_BACKLOG = 1024  # lists of names; past it the disk is too slow, and misses some blocks
 
 
 class Archiver:
-    def __init__(self, disk: Disk, store: BlockStore, locate: Locate) -> None:
-        self._disk, self._store, self._locate = disk, store, locate
-        self._copy = np.empty(store.stride, np.uint8)
+    def __init__(
+        self, disk: Disk, holdings: Sequence[Holding], locate: Locate, network: Network
+    ) -> None:
+        self._disk, self._locate = disk, locate
+        self._copy = BlockStore(anonymous_file("archive"), 1, union(it.part for it in holdings))
+        self._reader = Reader(holdings, self._copy, network)
         self._jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._jobs.put(disk.recount)
         self._warned = False
@@ -37,11 +41,10 @@ class Archiver:
     def _keep(self, names: list[Name]) -> None:
         for name in names:
             if not self._disk.refresh(name) and (place := self._locate(name)):
-                block, generation = place
                 # Copied first, so that a slow write can't be overtaken by an eviction.
-                np.copyto(self._copy, self._store.view(block))
-                if self._store.generations[block] == generation:
-                    self._disk.write(name, self._copy)
+                (whole,) = self._reader.copy([Move(name[0], place[0], 0)], math.inf)
+                if whole and self._locate(name) == place:
+                    self._disk.write(name, self._copy.view(0))
 
     def _work(self) -> None:
         while True:

@@ -10,11 +10,13 @@ import os
 import re
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
+from xxhash import xxh3_64_intdigest
+
 from paceline.errors import StartupError
-from paceline.kv.store import Bytes, checksum
+from paceline.kv.store import Bytes
 from paceline.memory import round_up
 from paceline.protocol import Name
 
@@ -41,22 +43,17 @@ class Disk:
     def has(self, name: Name) -> bool:
         return os.access(self._path(name), os.R_OK)
 
-    def read(self, names: Sequence[Name], destinations: Sequence[Bytes]) -> Iterator[bool]:
-        for name, destination in zip(names, destinations, strict=True):
-            path, header = self._path(name), bytearray(_HEADER.size)
-            try:
-                with path.open("rb", 0) as file:
-                    size = os.readv(file.fileno(), [header, destination.data, bytearray(1)])
-            except OSError:
-                yield False
-                continue
-            whole = size == _HEADER.size + len(destination) and header == _header(name, destination)
-            if not whole:
-                path.unlink(missing_ok=True)
-            yield whole
-
-    def close(self) -> None:
-        """It keeps nothing open."""
+    def read(self, name: Name, destination: Bytes) -> bool:
+        path, header = self._path(name), bytearray(_HEADER.size)
+        try:
+            with path.open("rb", 0) as file:
+                size = os.readv(file.fileno(), [header, destination.data, bytearray(1)])
+        except OSError:
+            return False
+        whole = size == _HEADER.size + len(destination) and header == _header(name, destination)
+        if not whole:
+            path.unlink(missing_ok=True)
+        return whole
 
     def refresh(self, name: Name) -> bool:
         """Make a block the last to be evicted. False if it is not here."""
@@ -135,7 +132,9 @@ class Disk:
 
 
 def _header(name: Name, data: Bytes) -> bytes:
-    return _HEADER.pack(_MARK, VERSION, checksum(name, data))
+    group, key = name  # covered too, so that the right bytes of another block don't pass
+    checksum = xxh3_64_intdigest(data.data, seed=int.from_bytes(key[:7]) + group)
+    return _HEADER.pack(_MARK, VERSION, checksum)
 
 
 def _footprint(size: int) -> int:

@@ -8,31 +8,40 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from paceline.kv.keys import BLOCK_TOKENS, blocks_for
-from paceline.protocol import Name
+from paceline.protocol import Name, Part
 
 Window: TypeAlias = int | None
-_PAGE = 4096
 
 
 class LayerGroups:
     def __init__(self, layer_windows: Sequence[Window]) -> None:
-        self.layers_per_block = min(Counter(layer_windows).values())
-        self.windows: list[Window] = []  # by group
-        self.places: list[tuple[int, int]] = []  # by layer: its group, and its slot in a block
-        filling: dict[Window, int] = {}
+        counts = Counter(layer_windows)
+        self.layers_per_block = min(counts.values())
+        self.windows: list[Window] = [  # by group
+            window
+            for window, count in counts.items()
+            for _ in range(-(-count // self.layers_per_block))
+        ]
+        # Layers are dealt out in turn, so that each pipeline stage has as many of every group.
+        self._groups: list[int] = []  # by layer
         seen: Counter[Window] = Counter()
         for window in layer_windows:
-            slot = seen[window] % self.layers_per_block
-            if slot == 0:
-                filling[window] = len(self.windows)
-                self.windows.append(window)
-            self.places.append((filling[window], slot))
+            turn = seen[window] % self.windows.count(window)
+            self._groups.append(self.windows.index(window) + turn)
             seen[window] += 1
 
-    def block_stride(self, layer_bytes_per_token: int) -> int:
-        """An odd number of pages, or one head's blocks would crowd into a few cache sets."""
-        size = self.layers_per_block * layer_bytes_per_token * BLOCK_TOKENS
-        return (-(-size // _PAGE) | 1) * _PAGE
+    def places_of(self, layers: range) -> list[tuple[int, int]]:
+        """Each layer's group, and its slot in a block that holds only these layers."""
+        groups = self._groups[layers.start : layers.stop]
+        return [(group, groups[:index].count(group)) for index, group in enumerate(groups)]
+
+    def part(self, layers: range, heads: range, token_bytes: int) -> Part:
+        """`token_bytes` is what one head of one layer takes for a token."""
+        slots = tuple(
+            (self._groups[: layers.start].count(group), self._groups[: layers.stop].count(group))
+            for group in range(len(self.windows))
+        )
+        return Part(slots, (heads.start, heads.stop), token_bytes * BLOCK_TOKENS)
 
 
 def first_needed(window: Window, position: int) -> int:

@@ -1,17 +1,17 @@
 """Which block holds what. The pool deals in block numbers, and never touches their bytes."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
-from paceline.protocol import Name
+from paceline.protocol import Name, Place
 
 
 class BlockPool:
     """A block is held, idle (named, and kept until its memory is needed) or free."""
 
-    def __init__(self, generations: memoryview) -> None:
-        """`generations` has a counter for each block, which rises when the block is evicted."""
-        self.size, self._generations = len(generations), generations
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._generations: Counter[int] = Counter()  # a block's rises when it is evicted
         self.touched = 0  # blocks from here on have never been used, and take no memory
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # the first is evicted first
@@ -34,7 +34,7 @@ class BlockPool:
     def is_held(self, name: Name) -> bool:
         return self._blocks[name] in self._holders
 
-    def locate(self, name: Name) -> tuple[int, int] | None:
+    def locate(self, name: Name) -> Place | None:
         """A block and its generation, for any thread. The bytes are good while that lasts."""
         if (block := self._blocks.get(name)) is None:
             return None

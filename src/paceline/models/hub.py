@@ -22,10 +22,11 @@ _SMALL_FILES = [
 ]
 
 
-def locate(model: str, revision: str | None, may_shrink: bool) -> Path:
+def locate(model: str, revision: str | None, held: float) -> Path:
     """Return the model's folder. What can't be served is refused before its weights are fetched.
 
-    `may_shrink` says that the weights might be loaded at half of their saved size.
+    This host's memory must hold at least the share `held` of the saved weights. At 0 they are not
+    fetched at all.
     """
     folder = Path(model).expanduser()
     if folder.is_dir():
@@ -36,7 +37,7 @@ def locate(model: str, revision: str | None, may_shrink: bool) -> Path:
     if folder.exists():
         raise StartupError(f"{model} is a file: give the folder with config.json and safetensors")
     try:
-        return _download(model, revision, may_shrink)
+        return _download(model, revision, held)
     except StartupError:
         raise
     except errors.HFValidationError as error:
@@ -58,18 +59,18 @@ def locate(model: str, revision: str | None, may_shrink: bool) -> Path:
         ) from error
 
 
-def _download(name: str, revision: str | None, may_shrink: bool) -> Path:
+def _download(name: str, revision: str | None, held: float) -> Path:
     with disable_progress_bars():
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
     read_config(folder)
     files = weight_files(folder)
-    if not all(path.exists() for path in files):
+    if held and not all(path.exists() for path in files):
         commit, names = folder.name, [str(path.relative_to(folder)) for path in files]
         with disable_progress_bars():
             listed = snapshot_download(name, revision=commit, allow_patterns=names, dry_run=True)
         if not listed:
             raise StartupError(f"{name} has no weights in the safetensors format")
         size = sum(file.file_size or 0 for file in listed)
-        require_memory(size // 2 if may_shrink else size, "the model's weights", available_memory())
+        require_memory(int(size * held), "the model's weights", available_memory())
         snapshot_download(name, revision=commit, allow_patterns=names)
     return folder

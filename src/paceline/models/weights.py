@@ -2,8 +2,9 @@
 
 import json
 import math
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +28,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     stored_as: str
     on_read: Callable[[int], None]
+    pitch: int  # the elements from one row to the next, in the file
 
     @property
     def dtype(self) -> torch.dtype:
@@ -36,18 +38,22 @@ class StoredTensor:
             )
         return _DTYPES[self.stored_as]
 
+    def narrow(self, dimension: int, kept: range) -> "StoredTensor":
+        shape = (*self.shape[:dimension], len(kept), *self.shape[dimension + 1 :])
+        skipped = kept.start * (1 if dimension else self.pitch)
+        return replace(self, offset=self.offset + skipped * self.dtype.itemsize, shape=shape)
+
     def __getitem__(self, rows: slice, /) -> torch.Tensor:
         start, stop, _ = rows.indices(self.shape[0])
-        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        width, pitch = (self.dtype.itemsize * it for it in (math.prod(self.shape[1:]), self.pitch))
         # Not PyTorch's aligned allocations, which glibc is bad at reusing.
-        data = np.fromfile(
-            self.path, np.uint8, (stop - start) * row_bytes, offset=self.offset + start * row_bytes
-        )
-        if len(data) != (stop - start) * row_bytes:
-            raise StartupError(f"{self.path} was cut short while it was being loaded")
-        tensor = torch.from_numpy(data).view(self.dtype).view(stop - start, *self.shape[1:])
-        self.on_read(tensor.nbytes)
-        return tensor
+        data = np.empty((stop - start, width), np.uint8)
+        with self.path.open("rb", 0) as file:
+            for index, run in enumerate([data] if width == pitch else data, start):
+                if os.preadv(file.fileno(), [run.data], self.offset + index * pitch) != run.size:
+                    raise StartupError(f"{self.path} was cut short while it was being loaded")
+        self.on_read(data.size)
+        return torch.from_numpy(data).view(self.dtype).view(stop - start, *self.shape[1:])
 
 
 class Weights:
@@ -77,10 +83,11 @@ class Weights:
     def vector(self, name: str, size: int) -> torch.Tensor:
         return self.matrix(name, size)[:].float()
 
-    def require_used(self, prefix: str) -> None:
+    def require_used(self, prefix: str, elsewhere: tuple[str, ...]) -> None:
         """A tensor that the configuration has no place for means that the two don't match."""
         for name in sorted(self._tensors.keys() - self._used):
-            if name.startswith(prefix) and not name.endswith("rotary_emb.inv_freq"):
+            is_ours = name.startswith(prefix) and not name.startswith(elsewhere)
+            if is_ours and not name.endswith("rotary_emb.inv_freq"):
                 raise StartupError(f"the checkpoint has {name}, which config.json has no use for")
 
     def _list(self, path: Path) -> list[StoredTensor]:
@@ -97,6 +104,7 @@ class Weights:
                 tuple(it["shape"]),
                 it["dtype"],
                 self._count,
+                math.prod(it["shape"][1:]),
             )
             for name, it in header.items()
         ]

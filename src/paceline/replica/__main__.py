@@ -1,18 +1,25 @@
-"""Started by the gateway, with two inherited files: its socket, and the weights' memory."""
+"""A rank. It inherits three files: its socket, its weights' memory, and its stage's exchange."""
 
+import ctypes
 import os
+import signal
 import socket
 import sys
 import traceback
 
 from paceline.replica.link import GatewayLink
 
-# Linked before the slow imports, so that the process ends with its gateway from the start.
+_PR_SET_PDEATHSIG = 1
+
+# Both come before the slow imports, so that the process is never left behind.
+ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 link = GatewayLink(socket.socket(fileno=int(sys.argv[1])))
 try:
     from paceline.replica.startup import run
 
-    run(link, os.fdopen(int(sys.argv[2]), "r+b", 0))
+    run(link, *(os.fdopen(int(number), "r+b", 0) for number in sys.argv[2:]))
+except ConnectionError as error:
+    link.fail(f"a link between its ranks broke: {error}")
 except Exception:  # noqa: BLE001
     traceback.print_exc()
 os._exit(1)  # a normal exit would wait for other threads, with the heartbeat still going

@@ -121,7 +121,7 @@ class Intake:
                 self._end_lease(attempt)
 
     def note_output(self, output: Output) -> list[Name]:
-        """Call it before the next step. For a first output, return the prompt's blocks."""
+        """Call it before the next step. Return the blocks for the disk to keep."""
         lease = self._scheduled.pop(output.id, None)
         if not lease or not lease.sequence:
             return []
@@ -130,6 +130,8 @@ class Intake:
         origins = [lease.pulled[key] for key in hits if key in lease.pulled]
         output.pulled_tokens = BLOCK_TOKENS * len(origins)
         output.disk_tokens = BLOCK_TOKENS * origins.count(None)
+        if not lease.renew and not self._on_disk:
+            return []
         names = names_needed(self._windows, keys, lease.sequence.prompt_length // BLOCK_TOKENS)
         if lease.renew:
             self._gather(self._renewed(output.id), names)

@@ -1,4 +1,4 @@
-"""A replica's socket to its gateway. The replica lives exactly as long as it does."""
+"""A rank's socket to its gateway. The rank lives exactly as long as it does."""
 
 import os
 import socket
@@ -8,43 +8,42 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import NoReturn
 
-from paceline.protocol import (
-    FRAME_HEADER,
-    HEARTBEAT_SECONDS,
-    Heartbeat,
-    Message,
-    decode_to_replica,
-    frame,
-)
+from paceline.channel import Channel
+from paceline.protocol import HEARTBEAT_SECONDS, Failed, Heartbeat, Message, Notice, ToReplica
 
 
 class GatewayLink:
     def __init__(self, connection: socket.socket) -> None:
-        self._connection, self._sending = connection, threading.Lock()
+        self._channel = Channel(connection, ToReplica)
         self.inbox: SimpleQueue[object] = SimpleQueue()
-        self.before_exit: Callable[[], None] = lambda: None
+        self.notices: SimpleQueue[Notice] = SimpleQueue()
+        self.pulse: Callable[[], Heartbeat] = Heartbeat
+        self.before_exit: Callable[[], object] = lambda: None
         for work in (self._read, self._beat):
             threading.Thread(target=work, name="link", daemon=True).start()
 
     def send(self, message: Message) -> None:
         try:
-            with self._sending:
-                self._connection.sendall(frame(message))
+            self._channel.send(message)
         except OSError:
             self._exit()
 
+    def fail(self, reason: str) -> NoReturn:
+        self.send(Failed(reason))
+        os._exit(1)
+
     def _read(self) -> None:
         try:
-            stream = self._connection.makefile("rb")
-            while header := stream.read(FRAME_HEADER.size):
-                self.inbox.put(decode_to_replica(stream.read(*FRAME_HEADER.unpack(header))))
+            while True:
+                message = self._channel.receive()
+                (self.notices if isinstance(message, Notice) else self.inbox).put(message)
         finally:
             self._exit()
 
     def _beat(self) -> None:
         """Kernels hold no GIL, so this goes on through the longest step."""
         while True:
-            self.send(Heartbeat())
+            self.send(self.pulse())
             time.sleep(HEARTBEAT_SECONDS)
 
     def _exit(self) -> NoReturn:

@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from paceline.engine.engine import Engine
-from paceline.kv.disk import Disk
 from paceline.kv.keys import BLOCK_TOKENS
-from paceline.kv.peer import PeerSource
-from paceline.kv.store import Source
-from paceline.protocol import DISK, Peer, Pulled
+from paceline.kv.sources import PeerSource, Source
+from paceline.protocol import DISK, Move, Name, Network, Peer, Pulled
 from paceline.replica.intake import Origin, Pull
+from paceline.replica.team import Team
 
 _MIN_ALLOWANCE_SECONDS = 3.0
 _SLACK_SECONDS = 0.1  # in a pull's favour, since it leaves the cores to other requests
@@ -30,15 +29,16 @@ class _Lane:
 
 class ThreadedPuller:
     def __init__(
-        self, engine: Engine, secret: bytes, disk: Disk | None, on_done: Callable[[Pull], None]
+        self,
+        engine: Engine,
+        team: Team,
+        network: Network,
+        disk: Source | None,
+        on_done: Callable[[Pull], None],
     ) -> None:
         """`on_done` is called on the pull's thread, once nothing more will be written."""
-        self._engine, self._store, self._secret, self._on_done = (
-            engine,
-            engine.store,
-            secret,
-            on_done,
-        )
+        self._engine, self._team, self._network, self._on_done = engine, team, network, on_done
+        self._block_bytes = engine.facts.kv_cache_bytes // engine.facts.blocks
         self._lanes: dict[Origin, _Lane] = {None: _Lane(disk)} if disk else {}
 
     def allowance(self, origin: Origin, blocks: int) -> float | None:
@@ -52,7 +52,7 @@ class ThreadedPuller:
 
     def start(self, pull: Pull) -> None:
         if pull.origin and pull.origin not in self._lanes:
-            self._lanes[pull.origin] = _Lane(PeerSource(pull.origin.address, self._secret))
+            self._lanes[pull.origin] = _Lane(PeerSource(pull.origin, self._network))
         lane = self._lanes[pull.origin]
         lane.thread.submit(self._run, lane, pull)
 
@@ -60,25 +60,41 @@ class ThreadedPuller:
         """Let go of a dead peer's memory."""
         if lane := self._lanes.pop(peer, None):
             lane.thread.submit(lane.source.close)
+            lane.thread.submit(self._team.forget, peer)
             lane.thread.shutdown(wait=False)
 
     def describe(self, pull: Pull) -> Pulled:
         whole, source = sum(pull.arrived), pull.origin.name if pull.origin else DISK
-        return Pulled(source, whole * self._store.stride, pull.seconds, whole == len(pull.names))
+        return Pulled(source, whole * self._block_bytes, pull.seconds, whole == len(pull.names))
 
     def _run(self, lane: _Lane, pull: Pull) -> None:
-        store = self._store
+        started, source = time.monotonic(), lane.source
         try:
-            store.memory.commit((max(pull.blocks) + 1) * store.stride)
-            started = time.monotonic()
             with contextlib.suppress(OSError):
-                if started < pull.deadline:
-                    for whole in lane.source.read(pull.names, list(map(store.view, pull.blocks))):
-                        pull.arrived.append(whole)
-                        if time.monotonic() > pull.deadline:
-                            break
+                while (done := len(pull.arrived)) < len(pull.names):
+                    if (seconds := pull.deadline - time.monotonic()) <= 0:
+                        break
+                    some = slice(done, done + source.at_once)
+                    pull.arrived += self._move(source, pull.names[some], pull.blocks[some], seconds)
             pull.seconds = time.monotonic() - started
-            if (whole_blocks := sum(pull.arrived)) * store.stride >= _MEASURABLE_BYTES:
+            if (whole_blocks := sum(pull.arrived)) * self._block_bytes >= _MEASURABLE_BYTES:
                 lane.block_seconds, lane.measured = pull.seconds / whole_blocks, time.monotonic()
         finally:
             self._on_done(pull)
+
+    def _move(
+        self, source: Source, names: list[Name], blocks: list[int], seconds: float
+    ) -> list[bool]:
+        places = source.find(names)
+        moves = [
+            Move(group, place[0], block)
+            for (group, _), place, block in zip(names, places, blocks, strict=True)
+            if place
+        ]
+        if not moves:
+            return [False] * len(names)
+        copied = iter(self._team.copy(source.peer, moves, seconds))
+        stayed = source.confirm(names, places)
+        return [
+            bool(place and next(copied) and it) for place, it in zip(places, stayed, strict=True)
+        ]

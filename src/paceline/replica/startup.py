@@ -1,37 +1,108 @@
-"""Loads a replica's model, and hands over to its worker."""
+"""Loads a rank's share of the model, joins it to the others, and sets it to work."""
 
 import gc
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NoReturn
 
+import msgspec
 import torch
 
-from paceline.engine.loader import load_engine
+from paceline.engine.engine import Engine
+from paceline.engine.loader import Ties, load_stage
+from paceline.engine.stage import Stage
 from paceline.errors import StartupError
 from paceline.kv.disk import Disk
-from paceline.protocol import Failed, Load, Loading
+from paceline.kv.holder import Holder
+from paceline.protocol import Address, Facts, Heartbeat, Holding, Load, Loading, Part
+from paceline.replica.board import Board
+from paceline.replica.copier import Copier
+from paceline.replica.follower import Follower
 from paceline.replica.link import GatewayLink
-from paceline.replica.worker import Worker
+from paceline.replica.relay import GlooRelay
+from paceline.replica.team import Team
+from paceline.replica.worker import FLUSH_SECONDS, Worker
+from paceline.sockets import connect
 
 _PROGRESS_SECONDS = 0.1
+_JOIN_SECONDS = 30
 
 
-def run(link: GatewayLink, weights_file: BinaryIO) -> None:
+def run(link: GatewayLink, weights_file: BinaryIO, exchange_file: BinaryIO) -> NoReturn:
     order = link.inbox.get()
     assert isinstance(order, Load)
-    sharing = order.sharing
+    board = Board(link, order.options.rank, order.options.shape.ranks)
     try:
-        disk = Disk(Path(sharing.disk_folder), sharing.disk_bytes) if sharing.disk_folder else None
-        torch.set_num_threads(order.options.threads)
-        engine = load_engine(Path(order.folder), order.options, _progress(link), weights_file)
+        stage, facts = _load(link, board, order, weights_file, exchange_file)
     except StartupError as error:
-        return link.send(Failed(str(error)))
+        link.fail(str(error))
+    holder, copier = Holder(stage.store, order.network), Copier(stage.store, order.network)
+    # Ranks that share a KV head hold the same bytes, so one of them will do.
+    holdings: dict[Part, Holding] = {}
+    for holding in board.gather("holding", holder.holding):
+        holdings.setdefault(holding.part, holding)
+    if order.options.rank:
+        _follow(link, board, order, stage, copier)
+    engine = Engine(stage, facts, order.options)
+    holder.locate = engine.scheduler.pool.locate
+    _lead(link, board, order, engine, copier, tuple(holdings.values()))
+
+
+def _load(
+    link: GatewayLink, board: Board, order: Load, weights_file: BinaryIO, exchange_file: BinaryIO
+) -> tuple[Stage, Facts]:
+    options, hosts = order.options, board.gather("host", order.network.host)
+    relay = None
+    if options.shape.pp > 1:
+        relay = GlooRelay(board, options.shape, options.rank, order.network.host)
+
+    def least(blocks: int) -> int:
+        return min(board.gather("blocks", blocks))
+
+    torch.set_num_threads(options.threads)
+    ties = Ties(weights_file, exchange_file, relay, least, _progress(link))
+    stage, facts = load_stage(Path(order.folder), options, ties)
     torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
+    identities = board.gather("identity", facts.identity)
+    for host, identity in zip(hosts, identities, strict=True):
+        if identity != identities[0]:
+            raise StartupError(f"the model's files or Paceline's differ on {hosts[0]} and {host}")
+    return stage, facts
+
+
+def _lead(
+    link: GatewayLink,
+    board: Board,
+    order: Load,
+    engine: Engine,
+    copier: Copier,
+    holdings: tuple[Holding, ...],
+) -> NoReturn:
+    def on_lost() -> None:
+        link.fail("a link between its ranks broke")
+
+    team = Team(order.options.shape.ranks - 1, order.network, copier, on_lost)
+    board.post("leader", msgspec.msgpack.encode(team.address))
+    team.assemble()
+    engine.on_step = team.tell
     engine.warm_up()
     gc.freeze()
-    Worker(link, engine, sharing, disk).run()
+    disk = Disk(Path(order.disk.folder), order.disk.size) if order.disk else None
+    Worker(link, engine, team, holdings, order.network, disk).run()
+
+
+def _follow(link: GatewayLink, board: Board, order: Load, stage: Stage, copier: Copier) -> NoReturn:
+    address = msgspec.msgpack.decode(board.read("leader"), type=Address)
+    try:
+        follower = Follower(connect(address, order.network, _JOIN_SECONDS), stage, copier)
+    except OSError as error:
+        link.fail(f"{order.network.host} can't reach {address.host}: {error}")
+    link.pulse = lambda: Heartbeat(stage.ops.progress())
+    if order.disk:  # rank 0 may still want our part of the last blocks
+        link.before_exit = lambda: follower.leader_gone.wait(FLUSH_SECONDS)
+    gc.freeze()
+    follower.run()
 
 
 def _progress(link: GatewayLink) -> Callable[[int, int], None]:

@@ -1,4 +1,4 @@
-"""A replica at work: it alternates between its messages and its engine's steps."""
+"""Rank 0 at work: it alternates between its messages and its engine's steps."""
 
 import contextlib
 import time
@@ -8,15 +8,18 @@ from typing import NoReturn
 from paceline.engine.engine import Engine
 from paceline.kv.archiver import Archiver
 from paceline.kv.disk import Disk
-from paceline.kv.holder import Holder
+from paceline.kv.sources import DiskSource
+from paceline.kv.store import union
 from paceline.protocol import (
     Cancel,
     Fetch,
     Forget,
+    Heartbeat,
+    Holding,
+    Network,
     Pulled,
     Ready,
     Report,
-    SharingOptions,
     Status,
     Submit,
     Trial,
@@ -24,30 +27,39 @@ from paceline.protocol import (
 from paceline.replica.intake import Intake, Pull
 from paceline.replica.link import GatewayLink
 from paceline.replica.puller import ThreadedPuller
+from paceline.replica.team import Team
 
-_IDLE_SECONDS = 1  # between looks at deadlines, and before idle work begins
-_FLUSH_SECONDS = 2
+IDLE_SECONDS = 1  # between looks at deadlines, and before idle work begins
+FLUSH_SECONDS = 2
 
 
 class Worker:
     def __init__(
-        self, link: GatewayLink, engine: Engine, sharing: SharingOptions, disk: Disk | None
+        self,
+        link: GatewayLink,
+        engine: Engine,
+        team: Team,
+        holdings: tuple[Holding, ...],
+        network: Network,
+        disk: Disk | None,
     ) -> None:
-        self._link, self._engine, locate = link, engine, engine.scheduler.pool.locate
-        self._holder = Holder(engine.store, locate, sharing.secret, sharing.transport)
-        self._puller = ThreadedPuller(engine, sharing.secret, disk, link.inbox.put)
-        self._intake = Intake(
-            engine.scheduler, self._puller, disk.has if disk else None, time.monotonic
-        )
-        self._archiver = archiver = Archiver(disk, engine.store, locate) if disk else None
+        self._link, self._engine, self._holdings = link, engine, holdings
+        scheduler, source, self._archiver = engine.scheduler, None, None
+        if disk:
+            source = DiskSource(disk, union(it.part for it in holdings), network)
+            self._archiver = archiver = Archiver(disk, holdings, scheduler.pool.locate, network)
+            link.before_exit = lambda: archiver.flush(FLUSH_SECONDS)
+        self._puller = ThreadedPuller(engine, team, network, source, link.inbox.put)
+        self._intake = Intake(scheduler, self._puller, disk.has if disk else None, time.monotonic)
         self._pulls: list[Pulled] = []
+        self._turns = 0
         engine.on_trial = lambda attempt: link.send(Trial(attempt))
-        if archiver:
-            link.before_exit = lambda: archiver.flush(_FLUSH_SECONDS)
 
     def run(self) -> NoReturn:
-        engine, inbox = self._engine, self._link.inbox
-        self._link.send(Ready(engine.facts, self._holder.address, engine.pacer.tokens_per_second))
+        engine, link, inbox = self._engine, self._link, self._link.inbox
+        # Even an idle worker turns every second, so a lack of progress always means a hang.
+        link.pulse = lambda: Heartbeat(engine.stage.ops.progress() + self._turns)
+        link.send(Ready(engine.facts, self._holdings, engine.pacer.tokens_per_second))
         report = Report([], Status())
         while True:
             if not (report.computed_tokens and engine.has_work):
@@ -56,14 +68,15 @@ class Worker:
                 self._handle(inbox.get())
             unchanged, report = Report([], report.status), self._step()
             if report != unchanged:
-                self._link.send(report)
+                link.send(report)
+            self._turns += 1
 
     def _wait(self) -> None:
         inbox = self._link.inbox
         with contextlib.suppress(Empty):
-            return self._handle(inbox.get(timeout=_IDLE_SECONDS))
-        while inbox.empty() and self._engine.use_idle_moment():
-            pass
+            return self._handle(inbox.get(timeout=IDLE_SECONDS))
+        while inbox.empty() and self._engine.stage.use_idle_moment():
+            self._turns += 1
 
     def _handle(self, message: object) -> None:
         match message:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from paceline.kernels.cpu.attention import BLOCK, PIECE, SEGMENT
@@ -31,6 +32,16 @@ class Buffer:
     def address(self) -> int:
         return address(self.memory)
 
+    def as_tensor(self) -> torch.Tensor:
+        """Of an fp32 buffer: all the rows that it has room for."""
+        rows = torch.from_numpy(self.memory).view(torch.float32).view(-1, self.stride)
+        return rows[:, : self.width]
+
+
+def row_stride(element: type[Floats], width: int) -> int:
+    # The extra line keeps rows out of each other's cache sets, and makes overreads safe.
+    return round_up(width, PANEL) + CACHE_LINE // element.size
+
 
 class BufferPool:
     def __init__(self, max_rows: int) -> None:
@@ -38,9 +49,7 @@ class BufferPool:
         self._free: dict[tuple[type[Floats], int], list[NDArray[np.uint8]]] = defaultdict(list)
 
     def take(self, element: type[Floats], width: int, rows: int) -> Buffer:
-        # The extra line keeps rows out of each other's cache sets, and makes overreads safe.
-        stride = round_up(width, PANEL) + CACHE_LINE // element.size
-        free = self._free[element, width]
+        stride, free = row_stride(element, width), self._free[element, width]
         memory = free.pop() if free else private_bytes(self._max_rows * stride * element.size)
         buffer = Buffer(memory, width, stride, rows)
         weakref.finalize(buffer, free.append, memory)

@@ -15,14 +15,23 @@ from paceline.kernels.cpu.compiler import INT32, INT64, call, emit, entry_point,
 from paceline.kernels.cpu.linear import Linear, linear
 from paceline.kernels.cpu.pointer import I64, Floats
 from paceline.kernels.cpu.record import read
-from paceline.kernels.cpu.rowwise import Embed, Gather, RmsNorm, embed, gather, rms_norm
+from paceline.kernels.cpu.rowwise import (
+    Embed,
+    Gather,
+    RmsNorm,
+    Sum,
+    embed,
+    gather,
+    rms_norm,
+    sum_parts,
+)
 from paceline.kernels.cpu.sampling import Sample, sample
 from paceline.kernels.cpu.target import CACHE_LINE
 from paceline.kernels.cpu.tile import count_parts, even_share
 
-EMBED, RMS_NORM, GATHER, LINEAR, ROTATE_AND_STORE, ATTEND, SAMPLE = range(7)
+EMBED, RMS_NORM, GATHER, LINEAR, ROTATE_AND_STORE, ATTEND, SAMPLE, MEET, SUM = range(9)
 COUNTER_STRIDE = CACHE_LINE // 8
-_SPINS_BEFORE_YIELD = 200
+_SPINS_BEFORE_YIELD, _SPINS_BEFORE_SLEEP = 200, 100_000
 
 
 class Command(NamedTuple):
@@ -33,6 +42,14 @@ class Command(NamedTuple):
     rows: I64  # where the step's number of rows will be
     rows_per_task: int
     columns: int
+
+
+class Meet(NamedTuple):
+    """A barrier between processes."""
+
+    arrivals: I64  # in memory that they share: how often any of them has come to one
+    passed: I64  # how many this one has come to
+    ranks: int
 
 
 class Job(NamedTuple):
@@ -46,7 +63,7 @@ class Team(NamedTuple):
     workspaces: I64
     wake: I64  # a semaphore
     job: I64
-    busy: I64  # helpers that have not left the job yet
+    returned: I64  # helpers that have left the job
 
 
 _COMMAND_FIELDS, _WORKSPACE_FIELDS = len(Command._fields), len(Workspace._fields)
@@ -57,7 +74,7 @@ def work(address: I64, thread: int, stored: Floats) -> None:
     """Thread 0 runs the team's job and returns. Helpers run each job, until an empty one."""
     team = read(Team, address, stored)
     if thread == 0:
-        team.busy[0] = team.threads - 1
+        team.returned[0] = 0
         for _ in range(team.threads - 1):
             _post(team.wake)
     while True:
@@ -66,9 +83,9 @@ def work(address: I64, thread: int, stored: Floats) -> None:
         job = read(Job, team.job, stored)
         _run_job(team, job, thread, stored)
         if thread == 0:
-            _await(team.busy, 0)
+            _await(team.returned, team.threads - 1)
             return
-        _fetch_add(team.busy, -1)
+        _fetch_add(team.returned, 1)
         if job.length == 0:
             return
 
@@ -105,12 +122,16 @@ def _run_task(command: Command, task: int, thread: int, work: Workspace, stored:
         linear(read(Linear, arguments, stored), first, last, panel, work.sums, work.runs)
     elif code == ATTEND:
         attend(read(Attend, arguments, stored), task, rows, work)
+    elif code == MEET:
+        _meet(read(Meet, arguments, stored))
     else:
         for row in range(first, last):
             if code == RMS_NORM:
                 rms_norm(read(RmsNorm, arguments, stored), row)
             elif code == ROTATE_AND_STORE:
                 rotate_and_store(read(Attend, arguments, stored), row, rows, work)
+            elif code == SUM:
+                sum_parts(read(Sum, arguments, stored), row)
             elif code == EMBED:
                 embed(read(Embed, arguments, stored), row)
             elif code == GATHER:
@@ -120,14 +141,23 @@ def _run_task(command: Command, task: int, thread: int, work: Workspace, stored:
 
 
 @kernel
-def _await(counter: I64, value: int) -> None:
+def _meet(op: Meet) -> None:
+    op.passed[0] += 1
+    _fetch_add(op.arrivals, 1)
+    _await(op.arrivals, op.passed[0] * op.ranks)
+
+
+@kernel
+def _await(counter: I64, least: int) -> None:
     spins = 0
-    while _atomic_read(counter) != value:
+    while _atomic_read(counter) < least:
         spins += 1
         if spins < _SPINS_BEFORE_YIELD:
             _pause()
-        else:
+        elif spins < _SPINS_BEFORE_SLEEP:
             _yield()  # the thread that we wait for may need this core
+        else:
+            _nap()
 
 
 @primitive
@@ -149,6 +179,11 @@ def _pause() -> None:
 @primitive
 def _yield() -> None:
     call("sched_yield", INT32)
+
+
+@primitive
+def _nap() -> None:
+    call("usleep", INT32, INT32(100))
 
 
 @primitive

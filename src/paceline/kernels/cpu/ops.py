@@ -1,6 +1,7 @@
 """The CPU's operations. Each one records a command; `capture` returns what replays them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from paceline.errors import StartupError
 from paceline.kernels.cpu import attention, interpreter, linear, rowwise, sampling, target
 from paceline.kernels.cpu.buffers import BatchInputs, Buffer, BufferPool
+from paceline.kernels.cpu.exchange import Exchange
 from paceline.kernels.cpu.packing import PackedMatrix, Packer
 from paceline.kernels.cpu.pointer import BF16, F16, F32, Floats, operand_of
 from paceline.kernels.cpu.record import lay_out
@@ -26,10 +28,18 @@ _PIECE_QUERIES = 96  # enough to repay reading a segment, and few enough to shar
 
 
 class CpuOps:
-    version = target.VERSION
+    version, rounding = f"cpu {target.SOURCE_DIGEST}", target.ROUNDING
 
-    def __init__(self, dtype: torch.dtype, threads: int, max_rows: int, space: WeightSpace) -> None:
-        self.dtype, self._max_rows = dtype, max_rows
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        threads: int,
+        max_rows: int,
+        space: WeightSpace,
+        exchange: Exchange | None = None,
+    ) -> None:
+        """`exchange` leads to the stage's other ranks, if it has any."""
+        self.dtype, self._max_rows, self._exchange = dtype, max_rows, exchange
         self._stored = _STORED[dtype]
         self._operand = operand_of(self._stored)
         self._threads = Threads(threads, self._stored)
@@ -39,9 +49,14 @@ class CpuOps:
         self._program = Program(threads)
         self._sampler: _Sampler | None = None
         self._padded_tensors: dict[torch.Tensor, int] = {}
+        self._carried = torch.empty(0)
+        self._runs = 0
 
     def close(self) -> None:
         self._threads.close()
+
+    def progress(self) -> int:
+        return (self._runs << 32) + int(self._program.counters.view(np.int64).sum())
 
     def matrix(self, parts: Sequence[Rows], bias: torch.Tensor | None = None) -> PackedMatrix:
         return self._packer.plain(parts, bias)
@@ -53,31 +68,45 @@ class CpuOps:
         self._program = program = Program(self._threads.count)
         self._padded_tensors = {}
         result = model(cast(Batch, None))  # the commands read each batch from `_inputs`
+        if self._exchange:
+            self._exchange.meet(program)  # when one rank's run has ended, so have all
         program.finish()
-        rows = torch.from_numpy(result.memory).view(torch.float32).view(-1, result.stride)
-        values = rows[:, : result.width]
+        values = result.as_tensor()
         self._sampler = _Sampler(result, self._threads, self._max_rows)
 
         def forward(batch: Batch) -> torch.Tensor:
             self._inputs.load(batch)
+            if batch.carried is not None:
+                self._carried[: len(batch.carried)] = batch.carried
+            self._runs += 1
             self._threads.run(program)
             every_row = result.rows == self._inputs.row_count
             return values[: len(batch.tokens if every_row else batch.output_rows)]
 
         return forward
 
-    def embed(self, table: PackedMatrix, batch: Batch) -> Buffer:
-        y = self._take(F32, table.inputs, self._inputs.row_count)
+    def embed(self, table: PackedMatrix, batch: Batch, first: int = 0) -> Buffer:
+        total = self._take(F32, table.inputs, self._inputs.row_count)
+        y = self._exchange.part(total) if self._exchange else total
         arguments = lay_out(
             rowwise.Embed,
             tokens=address(self._inputs.tokens),
             table=table.address,
+            first=first,
+            held=table.outputs,
             steps=table.steps,
             y=y.address,
             y_stride=y.stride,
         )
         self._program.add(interpreter.EMBED, arguments, y.rows, rowwise.ROWS_PER_TASK)
-        return y
+        if self._exchange:
+            self._exchange.sum_into(self._program, total, adds=False)
+        return total
+
+    def carried(self, batch: Batch, width: int) -> Buffer:
+        x = self._take(F32, width, self._inputs.row_count)
+        self._carried = x.as_tensor()
+        return x
 
     def rms_norm(self, x: Buffer, norm: Norm) -> Buffer:
         y = self._take(self._operand, x.width, x.rows)
@@ -94,10 +123,24 @@ class CpuOps:
         self._program.add(interpreter.RMS_NORM, arguments, x.rows, rowwise.ROWS_PER_TASK)
         return y
 
-    def linear(self, x: Buffer, matrix: PackedMatrix, add_to: Buffer | None = None) -> Buffer:
-        if add_to:
-            return self._linear(x, matrix, linear.ADD, add_to)
+    def linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
         return self._linear(x, matrix, linear.WRITE, self._take(F32, matrix.outputs, x.rows))
+
+    def add_linear(self, total: Buffer, x: Buffer, matrix: PackedMatrix) -> Buffer:
+        if not self._exchange:
+            return self._linear(x, matrix, linear.ADD, total)
+        self._linear(x, matrix, linear.WRITE, self._exchange.part(total))
+        self._exchange.sum_into(self._program, total, adds=True)
+        return total
+
+    def joined_linear(self, x: Buffer, matrix: PackedMatrix, first: int, width: int) -> Buffer:
+        if not self._exchange:
+            return self.linear(x, matrix)
+        y = self._exchange.common(width, x.rows)
+        self._program.keep(y.memory)
+        self._linear(x, matrix, linear.WRITE, replace(y, memory=y.memory[4 * first :]))
+        self._exchange.meet(self._program)
+        return y
 
     def gated_linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
         y = self._take(self._operand, matrix.outputs, x.rows)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from paceline.kernels.cpu.compiler import kernel
 from paceline.kernels.cpu.pointer import F32, I32, Floats, load, pack_of, store, store_first
 from paceline.kernels.cpu.record import Operand, Stored
-from paceline.kernels.cpu.target import LANES, PANEL
+from paceline.kernels.cpu.target import CACHE_LINE, LANES, PANEL
 from paceline.kernels.cpu.vector import lane_sum, multiply_add, splat
 
 ROWS_PER_TASK = 8
@@ -15,6 +15,8 @@ ROWS_PER_TASK = 8
 class Embed(NamedTuple):
     tokens: I32
     table: Stored  # packed as a linear layer, so that tied weights are held once
+    first: int  # the table's first token; other ranks hold those outside it
+    held: int
     steps: int
     y: F32
     y_stride: int
@@ -37,13 +39,22 @@ class Gather(NamedTuple):
     stride: int
 
 
+class Sum(NamedTuple):
+    parts: F32  # [ranks][rows][stride]
+    ranks: int
+    rank_stride: int
+    adds: int  # to what `y` holds
+    y: F32
+    stride: int
+
+
 @kernel
 def embed(op: Embed, row: int) -> None:
-    token, pack, y = op.tokens[row], pack_of(op.table), op.y + row * op.y_stride
+    token, pack, y = op.tokens[row] - op.first, pack_of(op.table), op.y + row * op.y_stride
     column = op.table + (token // PANEL * op.steps * PANEL + token % PANEL) * pack
     for i in range(0, op.y_stride, LANES):
         store(y + i, splat(0))
-    for step in range(op.steps):
+    for step in range(op.steps if 0 <= token < op.held else 0):
         for term in range(pack):
             y[step * pack + term] = column[step * PANEL * pack + term]
 
@@ -73,3 +84,14 @@ def gather(op: Gather, row: int) -> None:
     x, y = op.x + op.rows[row] * op.stride, op.y + row * op.stride
     for i in range(0, op.stride, LANES):
         store(y + i, load(x + i))
+
+
+@kernel
+def sum_parts(op: Sum, row: int) -> None:
+    """Every rank adds in the same order, and so gets the same bits."""
+    parts, y = op.parts + row * op.stride, op.y + row * op.stride
+    for i in range(0, op.stride - CACHE_LINE // 4, LANES):
+        total = load(parts + i)
+        for rank in range(1, op.ranks):
+            total = total + load(parts + (rank * op.rank_stride + i))
+        store(y + i, total + load(y + i) if op.adds else total)

@@ -31,5 +31,4 @@ def _source_digest() -> str:
 
 
 SOURCE_DIGEST = _source_digest()
-# All that decides a kernel's rounding and its layout of the cache.
-VERSION = f"cpu {SOURCE_DIGEST} lanes={LANES} dot={BF16_DOT} fma={bool(FEATURES & {'fma', 'neon'})}"
+ROUNDING = f"lanes={LANES} dot={BF16_DOT} fma={bool(FEATURES & {'fma', 'neon'})}"

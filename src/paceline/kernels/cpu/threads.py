@@ -67,7 +67,7 @@ class Threads:
         sizes = [round_up(4 * size, CACHE_LINE) for size in _WORKSPACE.values()]
         self._memory = private_bytes(count * sum(sizes))
         self._workspaces = address(self._memory) + np.cumsum([0, *sizes * count][:-1])
-        self._wake, self._busy = np.zeros((2, 16), np.int64)
+        self._wake, self._returned = np.zeros((2, 16), np.int64)
         ctypes.CDLL(None).sem_init(ctypes.c_void_p(address(self._wake)), 0, 0)
         self._job = lay_out(Job, commands=0, length=0, counters=0)
         self._team = lay_out(
@@ -76,7 +76,7 @@ class Threads:
             workspaces=address(self._workspaces),
             wake=address(self._wake),
             job=address(self._job),
-            busy=address(self._busy),
+            returned=address(self._returned),
         )
         self._pointer, self._stored = I64(address(self._team)), stored(0)
         self._helpers = [

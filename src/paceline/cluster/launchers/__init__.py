@@ -1,0 +1,1 @@
+"""Start ranks' processes: on this host, or on a Ray cluster."""

@@ -1,0 +1,39 @@
+"""What a deployment asks of a launcher."""
+
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from paceline.protocol import Budget
+
+
+@dataclass(frozen=True)
+class Post:
+    """A rank's process, which waits to be told what to load."""
+
+    connection: socket.socket
+    host: str
+    pid: int
+    folder: str  # the model's, on its host
+    threads: int
+    budget: Budget
+
+
+class Crew(Protocol):
+    """The processes of one life of a replica."""
+
+    async def assemble(self, folder: Path) -> list[Post]:
+        """By rank. `folder` is the model's, on the gateway's host. It may raise StartupError."""
+
+    def stop(self, grace_seconds: float) -> list[int | None]:
+        """End the processes, and return their exit statuses where known. This blocks."""
+
+
+class Launcher(Protocol):
+    is_local: bool
+
+    async def open(self) -> None:
+        """It may raise StartupError."""
+
+    def crew(self, replica: int) -> Crew: ...

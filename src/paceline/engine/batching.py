@@ -1,0 +1,35 @@
+"""Turns a plan into the flat batch that every rank runs."""
+
+from array import array
+
+from paceline.engine.scheduler import Plan
+from paceline.engine.sequence import Sequence
+from paceline.protocol import Step
+
+
+def flatten(plan: Plan, touched_blocks: int) -> tuple[Step, dict[Sequence, range]]:
+    """For the plan just scheduled: its step, and each sequence's rows of that step's logits."""
+    tokens, positions, output_rows = array("i"), array("i"), array("i")
+    span_starts, table_starts, owned = array("i", [0]), array("i", [0]), {}
+    # Side by side, streams with a common prefix can have it read once.
+    ordered = sorted(plan, key=lambda it: (plan[it] > 1, it.tables[0].tobytes()))
+    for sequence in ordered:
+        stop = sequence.computed + sequence.in_flight
+        start = stop - plan[sequence]
+        tokens += sequence.tokens[start:stop]
+        positions.extend(range(start, stop))
+        if (wanted := stop - max(start, sequence.first_output_position)) > 0:
+            owned[sequence] = range(len(output_rows), len(output_rows) + wanted)
+            output_rows.extend(range(len(tokens) - wanted, len(tokens)))
+        span_starts.append(len(tokens))
+        table_starts.append(table_starts[-1] + len(sequence.tables[0]))
+    groups = zip(*(sequence.tables for sequence in ordered), strict=True)
+    arrays = {
+        "tokens": tokens.tobytes(),
+        "positions": positions.tobytes(),
+        "span_starts": span_starts.tobytes(),
+        "block_tables": b"".join(table for group in groups for table in group),
+        "table_starts": table_starts[:-1].tobytes(),
+        "output_rows": output_rows.tobytes(),
+    }
+    return Step(arrays, touched_blocks), owned

@@ -1,0 +1,70 @@
+"""One rank's share of each step. Every rank runs the same steps, in the same order."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from paceline.kernels.ops import Batch, Forward, Ops
+from paceline.kv.store import BlockStore
+from paceline.protocol import Step
+
+_HEADROOM_BLOCKS, _HEADROOM_BYTES = 512, 1 << 30
+
+
+class Relay(Protocol):
+    """Carries activations from the stage before, and to the next."""
+
+    def expect(self, rows: int, width: int) -> Callable[[], torch.Tensor | None]:
+        """Begin to receive, and return what waits for the result."""
+
+    def hand_over(self, x: torch.Tensor) -> None: ...
+
+
+class Stage:
+    def __init__(
+        self, ops: Ops, forward: Forward, store: BlockStore, width: int, relay: Relay | None
+    ) -> None:
+        self.ops, self.store = ops, store
+        self._forward, self._width, self._relay = forward, width, relay
+        self._coming: deque[tuple[Batch, Callable[[], torch.Tensor | None] | None]] = deque()
+        self._touched_blocks = 0
+        self.began = 0.0  # the last run, once it had its input
+
+    def expect(self, step: Step) -> None:
+        """One thread may call this while another runs the steps before."""
+        arrays = {name: np.frombuffer(data, np.int32) for name, data in step.arrays.items()}
+        arrays["block_tables"] = arrays["block_tables"].reshape(len(self.store.part.slots), -1)
+        batch, self._touched_blocks = Batch(**arrays, carried=None), step.touched_blocks
+        carried = self._relay.expect(len(batch.tokens), self._width) if self._relay else None
+        self._coming.append((batch, carried))
+
+    def run(self) -> torch.Tensor:
+        """Run the oldest step that is expected. In the last stage the result is its logits."""
+        batch, carried = self._coming.popleft()
+        self.store.memory.commit(self._touched_blocks * self.store.stride)
+        if carried:
+            batch = replace(batch, carried=carried())
+        self.began = time.perf_counter()
+        result = self._forward(batch)
+        if self._relay:
+            self._relay.hand_over(result)
+        return result
+
+    def use_idle_moment(self) -> bool:
+        """Take a little of the memory that the next blocks will need. False if none is wanted.
+
+        A virtual machine can take seconds a gigabyte to hand over fresh pages.
+        """
+        memory, stride = self.store.memory, self.store.stride
+        ahead = min(_HEADROOM_BLOCKS * stride, _HEADROOM_BYTES)
+        if memory.committed >= min(
+            self._touched_blocks * stride + ahead, self.store.blocks * stride
+        ):
+            return False
+        memory.commit(memory.committed + 1)
+        return True

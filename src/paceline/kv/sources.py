@@ -1,0 +1,64 @@
+"""Where a pull finds its blocks. Every source gives places in a pool that ranks can then read."""
+
+from typing import Protocol
+
+from paceline.kv import wire
+from paceline.kv.disk import Disk
+from paceline.kv.holder import Holder
+from paceline.kv.reader import HolderLink
+from paceline.kv.store import BlockStore, stride_of
+from paceline.memory import anonymous_file
+from paceline.protocol import DISK, Name, Network, Part, Peer, Place
+
+_STAGING_BYTES = 16 << 20
+
+
+class Source(Protocol):
+    """It is for one thread, and may raise OSError."""
+
+    peer: Peer
+    at_once: int  # the most names in one call
+
+    def find(self, names: list[Name]) -> list[Place | None]: ...
+
+    def confirm(self, names: list[Name], places: list[Place | None]) -> list[bool]:
+        """After copying: which blocks have stayed where they were found."""
+
+    def close(self) -> None: ...
+
+
+class PeerSource:
+    at_once = wire.MAX_BLOCKS
+
+    def __init__(self, peer: Peer, network: Network) -> None:
+        self.peer, self._link = peer, HolderLink(peer.holdings[0], network)
+
+    def find(self, names: list[Name]) -> list[Place | None]:
+        return self._link.find(names)
+
+    def confirm(self, names: list[Name], places: list[Place | None]) -> list[bool]:
+        return [before == now for before, now in zip(places, self.find(names), strict=True)]
+
+    def close(self) -> None:
+        self._link.close()
+
+
+class DiskSource:
+    """A file is a whole block, whatever layout wrote it. It is read into a small pool first."""
+
+    def __init__(self, disk: Disk, whole: Part, network: Network) -> None:
+        self._disk, self.at_once = disk, max(1, _STAGING_BYTES // stride_of(whole))
+        self._staging = BlockStore(anonymous_file("staging"), self.at_once, whole)
+        self.peer = Peer(DISK, (Holder(self._staging, network).holding,))
+
+    def find(self, names: list[Name]) -> list[Place | None]:
+        return [
+            (block, 0) if self._disk.read(name, self._staging.view(block)) else None
+            for block, name in enumerate(names)
+        ]
+
+    def confirm(self, names: list[Name], places: list[Place | None]) -> list[bool]:
+        return [True] * len(names)
+
+    def close(self) -> None:
+        """It lasts as long as its replica."""

@@ -1,0 +1,71 @@
+"""Which part of a model each rank holds."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from paceline.errors import StartupError
+from paceline.models.architecture import Architecture
+from paceline.protocol import Shape
+
+_COLUMNS = 64  # kernels work in multiples of this
+
+
+@dataclass(frozen=True)
+class Shard:
+    layers: range
+    heads: range
+    kv_heads: range
+    intermediate: range
+    vocabulary: range
+
+
+def shards(model: Architecture, shape: Shape) -> list[Shard]:
+    """By rank. Rank 0 is in the last stage, so that it has the logits to sample from."""
+    for kind, size, most, things in [
+        ("tensor", shape.tp, model.heads, "attention heads"),
+        ("tensor", shape.tp, model.intermediate, "MLP units"),
+        ("tensor", shape.tp, -(-model.vocabulary // _COLUMNS), f"runs of {_COLUMNS} tokens"),
+        ("pipeline", shape.pp, len(model.windows), "layers"),
+    ]:
+        if size > most:
+            raise StartupError(
+                f"a {kind}-parallel size of {size} is too large: the model has {most} {things}"
+            )
+    unit = _COLUMNS if model.intermediate >= 8 * _COLUMNS * shape.tp else 1
+    intermediate = _split(model.intermediate, shape.tp, unit)
+    vocabulary = _split(model.vocabulary, shape.tp, _COLUMNS)
+    return [
+        Shard(layers, *heads, intermediate[index], vocabulary[index])
+        for layers in reversed(_stages(model, shape.pp))
+        for index, heads in enumerate(_heads(model, shape.tp))
+    ]
+
+
+def _split(size: int, parts: int, unit: int = 1) -> list[range]:
+    units = -(-size // unit)
+    ends = [min(size, units * index // parts * unit) for index in range(parts + 1)]
+    return [range(start, stop) for start, stop in pairwise(ends)]
+
+
+def _heads(model: Architecture, ranks: int) -> list[tuple[range, range]]:
+    """Each rank's query heads and KV heads. Ranks that share a KV head divide its queries."""
+    group = model.heads // model.kv_heads
+    if ranks <= model.kv_heads:
+        return [
+            (range(it.start * group, it.stop * group), it) for it in _split(model.kv_heads, ranks)
+        ]
+    return [
+        (range(head * group + own.start, head * group + own.stop), range(head, head + 1))
+        for head, sharers in enumerate(_split(ranks, model.kv_heads))
+        for own in _split(group, len(sharers))
+    ]
+
+
+def _stages(model: Architecture, count: int) -> list[range]:
+    """The last stage also computes logits, so it gets fewer layers."""
+    layers = len(model.windows)
+    layer = 2 * (model.heads + model.kv_heads) * model.head_size + 3 * model.intermediate
+    # A stream's token needs logits and a prompt's doesn't, so count them at half their cost.
+    share = (layers + model.vocabulary / layer / 2) / count
+    last = max(1, min(round(layers - share * (count - 1)), layers - count + 1))
+    return [*(_split(layers - last, count - 1) if count > 1 else []), range(layers - last, layers)]

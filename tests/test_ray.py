@@ -1,0 +1,113 @@
+"""Replicas and stages on several hosts, placed by a real Ray cluster."""
+
+import contextlib
+import os
+import re
+import subprocess
+
+import pytest
+from clusters import Cluster, ask, bits, cold_bits, fresh_prompt, interrupted, reuse
+from hosts import RayCluster, lack_of_rights
+from servers import command, is_gone, wait_until
+
+
+@pytest.fixture(scope="module")
+def ray():
+    if reason := lack_of_rights():
+        pytest.skip(reason)
+    with RayCluster() as cluster:
+        cluster.start(workers=3, cpus=2)
+        yield cluster
+
+
+@contextlib.contextmanager
+def serving(ray, model, *flags):
+    flags = "--ray-address", "auto", "--threads", 1, *flags
+    with (
+        ray.head.entered(),
+        Cluster(model, *flags, prefix=ray.head.prefix, env=ray.env) as server,
+    ):
+        yield server
+        assert "Traceback" not in server.log
+        pids = [pid for replica in server.replicas() for pid in replica["pids"]]
+    wait_until(lambda: all(map(is_gone, pids)), 10)
+
+
+def refusal(ray, model, *flags, **env):
+    serve = command(model, "--port", 0, "--ray-address", "auto", *flags)
+    result = subprocess.run(
+        [*ray.head.prefix, *serve], env=os.environ | ray.env | env, capture_output=True, text=True
+    )
+    assert result.returncode == 1
+    assert "Traceback" not in result.stderr
+    return result.stderr.splitlines()[-1]
+
+
+def test_a_layout_that_cannot_fit_says_what_is_missing(ray, random_model):
+    message = refusal(ray, random_model, "-tp", 4)
+    assert "no room for 1 stage of 4 CPUs" in message
+    assert "10.77.0.2 has 2 of 2" in message
+
+
+def test_the_wrong_token_is_refused(ray, random_model):
+    assert "token" in refusal(ray, random_model, RAY_AUTH_TOKEN="0" * 64).lower()
+
+
+def test_replicas_share_across_hosts_and_outlive_them(ray, random_model, cold):
+    prompts = [fresh_prompt(200) for _ in range(3)]
+    shared, *answers = (cold_bits(cold, prompt, max_tokens=2000) for prompt in prompts)
+    with serving(ray, random_model, "--replicas", 2, "--routing", "round-robin") as server:
+        assert len({replica["hosts"][0] for replica in server.replicas()}) == 2
+        first, second = (ask(server, prompts[0], max_tokens=2000) for _ in range(2))
+        assert (reuse(first), reuse(second)) == ((0, 0), (192, 192))
+        assert bits(second["choices"]) == shared
+
+        def cut(name):
+            host = ray.host(server.replica(name)["hosts"][0])
+            with host.cut_off():
+                wait_until(lambda: server.replica(name)["state"] != "ready")
+
+        def kill(name):
+            host = ray.host(server.replica(name)["hosts"][0])
+            host.kill_all()
+            wait_until(lambda: server.replica(name)["state"] != "ready")
+            server.wait_until_ready()
+            assert server.replica(name)["hosts"] != [host.address]
+            ray.boot(host)
+
+        for harm, prompt, answer in zip([cut, kill], prompts[1:], answers, strict=True):
+            before = server.metric("migrations_total")
+            assert interrupted(server, prompt, harm, max_tokens=2000) == answer
+            assert server.metric("migrations_total") > before
+            server.wait_until_ready()
+        prompt = fresh_prompt(100)
+        assert [reuse(ask(server, prompt))[1] for _ in range(2)] == [0, 96]
+
+
+def test_prefill_on_one_host_and_a_pipeline_over_two_more(ray, random_model, cold):
+    prompt = fresh_prompt(300)
+    expected = cold_bits(cold, prompt, max_tokens=2000)
+    with serving(ray, random_model, "--prefill", 1, "--decode", 1, "--decode-pp", 2) as server:
+        ranks = [
+            (pid, host)
+            for it in server.replicas()
+            for pid, host in zip(it["pids"], it["hosts"], strict=True)
+        ]
+        assert len({host for _, host in ranks}) == 3
+        for pid, host in ranks:
+            sockets = ray.host(host).run("ss", "-ltnp").splitlines()
+            bound = [line.split()[3] for line in sockets if f"pid={pid}," in line]
+            assert bound
+            assert all(re.fullmatch(rf"{host}:\d+", it) for it in bound)
+
+        answer = ask(server, prompt, max_tokens=2000)
+        assert reuse(answer) == (0, 288)
+        assert bits(answer["choices"]) == expected
+
+        def kill_the_first_stage(name):
+            ray.host(server.replica(name)["hosts"][1]).kill_all()
+
+        assert interrupted(server, prompt, kill_the_first_stage, max_tokens=2000) == expected
+        assert server.metric("migrations_total") == 1
+        server.wait_until_ready()
+        assert reuse(ask(server, fresh_prompt(300))) == (0, 288)
