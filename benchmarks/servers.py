@@ -23,6 +23,10 @@ class Server:
         self._command = command.replace("{port}", str(self.port)).replace("{model}", model)
         self._model, self._process = model, None
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     async def start(self):
         """Return the seconds from the command to a first token."""
         async with Client(self.port, self._model, seed=0) as client:

@@ -53,6 +53,22 @@ def test_the_wrong_token_is_refused(ray, random_model):
     assert "token" in refusal(ray, random_model, RAY_AUTH_TOKEN="0" * 64).lower()
 
 
+def test_a_host_that_was_cut_off_gets_its_stage_back(ray, random_model):
+    prompt = fresh_prompt(100)
+    flags = "--prefill", 1, "--decode", 1, "-tp", 2, "--decode-pp", 2  # all the CPUs
+    with serving(ray, random_model, *flags) as server:
+        expected = bits(ask(server, prompt, max_tokens=2000)["choices"])
+        hosts = server.replicas()[1]["hosts"]
+
+        def cut(name):
+            with ray.host(hosts[-1]).cut_off():
+                wait_until(lambda: server.replica(name)["last_error"])
+
+        assert interrupted(server, prompt, cut, max_tokens=2000) == expected
+        server.wait_until_ready()
+        assert sorted(server.replicas()[1]["hosts"]) == sorted(hosts)
+
+
 def test_replicas_share_across_hosts_and_outlive_them(ray, random_model, cold):
     prompts = [fresh_prompt(200) for _ in range(3)]
     shared, *answers = (cold_bits(cold, prompt, max_tokens=2000) for prompt in prompts)

@@ -5,6 +5,10 @@ class StartupError(Exception):
     """A model can't be served as asked."""
 
 
+class NoRoomError(StartupError):
+    """No host has room for a replica, after some time of waiting for one."""
+
+
 class RequestError(Exception):
     """One request can't be answered."""
 

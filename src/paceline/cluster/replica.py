@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn
 
 from paceline.cluster.launchers.base import Crew, Post
 from paceline.cluster.life import Life, Owner
-from paceline.errors import StartupError
+from paceline.errors import NoRoomError, StartupError
 from paceline.protocol import Load, Role, Shape, Status
 
 log = logging.getLogger("paceline")
@@ -41,7 +41,15 @@ class Replica:
         """Raises StartupError if the first start fails. Later ones are tried for ever."""
         back_off = 0.0
         while True:
-            reason = await self._live(folder, order_for, owner)
+            try:
+                reason = await self._live(folder, order_for, owner)
+            except NoRoomError as error:
+                if self.state == "loading":
+                    raise
+                if str(error) != self._last_error:
+                    log.warning("%s is waiting: %s", self.name, error)
+                self._last_error = str(error)
+                continue
             if self.state == "loading":
                 raise StartupError(reason)
             was_useful = self._life and self._life.was_useful
@@ -94,6 +102,8 @@ class Replica:
         try:
             self._crew = self._crew or self._hire()
             posts = await self._crew.assemble(folder)
+        except NoRoomError:
+            raise
         except StartupError as error:
             await asyncio.to_thread(self.stop, 0)
             return str(error)

@@ -13,6 +13,7 @@ class Host:
     address: str
     cpus: int
     free: int
+    memory: int = 0
 
 
 def choose(hosts: Sequence[Host], needs: Sequence[int], avoided: Counter[str]) -> list[Host] | None:

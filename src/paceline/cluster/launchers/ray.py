@@ -1,13 +1,15 @@
-"""Places stages on an existing Ray cluster: a placement group a replica, and a bundle a stage."""
+"""Places stages on an existing Ray cluster: each has a placement group and an actor."""
 
 import asyncio
 import logging
 import os
 import secrets
 import socket
+import threading
 import time
 from collections import Counter
 from collections.abc import Awaitable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,7 +23,7 @@ from paceline.cluster.launchers.hosts import Host, choose, describe_lack, most_t
 from paceline.cluster.launchers.ray_stage import Site, StageActor
 from paceline.cluster.layout import Layout
 from paceline.cluster.tasks import run_together
-from paceline.errors import StartupError, one_line
+from paceline.errors import NoRoomError, StartupError, one_line
 from paceline.protocol import Budget, Network, Shape
 from paceline.sockets import connect
 
@@ -36,6 +38,15 @@ _SUSPECT_SECONDS = 120  # longer than Ray takes to give up on a host
 _SUSPECT_CROWDING = 1000
 
 
+@dataclass
+class _Berth:
+    """A stage's CPUs on its host."""
+
+    host: Host
+    group: Any
+    actor: Any
+
+
 class RayLauncher:
     is_local = False
 
@@ -43,9 +54,9 @@ class RayLauncher:
         """`held` is the least share of the saved weights that a replica holds."""
         self.layout, self.model, self.held = layout, model, held
         self.threads = 1
+        self.stages: Counter[str] = Counter()  # by host
         self._placing = asyncio.Lock()
-        self._stages: Counter[str] = Counter()  # by host
-        self._suspects: dict[str, float] = {}  # hosts that have not answered: since when
+        self._suspects: dict[str, float] = {}  # hosts that have failed us: when
 
     async def open(self) -> None:
         address = self.layout.ray_address
@@ -67,38 +78,68 @@ class RayLauncher:
     def crew(self, replica: int) -> "_Crew":
         return _Crew(self, self.layout.replicas[replica][1])
 
-    async def reserve(self, shape: Shape) -> tuple[Any, list[Host]]:
-        """A placement group, and the host of each of its bundles."""
+    async def reserve(self, shape: Shape) -> list[_Berth]:
+        """One for each stage. A host that has died unknown to Ray costs a wait, but no error."""
+        needs, berths = stage_needs([shape], self.threads), list[_Berth]()
         async with self._placing:
-            needs, now = stage_needs([shape], self.threads), time.monotonic()
-            suspects = [
-                it for it, since in self._suspects.items() if now < since + _SUSPECT_SECONDS
-            ]
-            avoided = self._stages + Counter(dict.fromkeys(suspects, _SUSPECT_CROWDING))
-            hosts = await self._find_room(needs, avoided, False)
-            group = await asyncio.to_thread(
-                ray.util.placement_group,
-                [{"CPU": float(cpus)} for cpus in needs],
-                bundle_label_selector=[{"ray.io/node-id": host.id} for host in hosts],
-            )
-            self._stages.update(host.id for host in hosts)
             try:
-                await _answer(group.ready(), *hosts)
+                while missing := needs[len(berths) :]:
+                    host, *_ = await self._find_room(missing, self.stages + self._avoided(), False)
+                    if berth := await self._take(host, missing[0]):
+                        berths.append(berth)
             except StartupError:
-                self.release(group, hosts, silent=hosts)
+                for berth in berths:
+                    self.release(berth, berth.group.ready())
                 raise
-            return group, hosts
+        return berths
 
-    def release(self, group: Any, hosts: list[Host], silent: list[Host]) -> None:
-        self._stages.subtract(host.id for host in hosts)
-        self._suspects.update((host.id, time.monotonic()) for host in silent)
-        ray.util.remove_placement_group(group)
+    def release(self, berth: _Berth, answer: Any) -> None:
+        """Give its CPUs back once its host has answered, or Ray has given that up.
+
+        Ray would lose them for good if it tried while the host was cut off.
+        """
+
+        def remove() -> None:
+            ray.wait([answer])
+            ray.util.remove_placement_group(berth.group)
+
+        self.stages[berth.host.id] -= 1
+        threading.Thread(target=remove, name="release", daemon=True).start()
+
+    def suspect(self, host: Host) -> None:
+        self._suspects[host.id] = time.monotonic()
+
+    async def answer(
+        self, call: Awaitable[Result], host: Host, seconds: float | None = _ANSWER_SECONDS
+    ) -> Result:
+        try:
+            return await asyncio.wait_for(call, seconds)
+        except (OSError, RayError) as error:
+            self.suspect(host)
+            raise StartupError(f"on {host.address}: {_cause(error, seconds)}") from error
+
+    def _avoided(self) -> Counter[str]:
+        since = time.monotonic() - _SUSPECT_SECONDS
+        return Counter({it: _SUSPECT_CROWDING for it, at in self._suspects.items() if at > since})
+
+    async def _take(self, host: Host, cpus: int) -> _Berth | None:
+        is_last_resort = host.id in self._avoided()
+        berth = await asyncio.to_thread(_berth, host, cpus)
+        try:
+            await self.answer(berth.group.ready(), host)
+        except StartupError:
+            await asyncio.to_thread(ray.util.remove_placement_group, berth.group)
+            if is_last_resort:
+                raise
+            return None
+        self.stages[host.id] += 1
+        return berth
 
     async def _find_room(self, needs: list[int], avoided: Counter[str], loud: bool) -> list[Host]:
         deadline = time.monotonic() + _ROOM_SECONDS
         while not (chosen := choose(hosts := await asyncio.to_thread(_hosts), needs, avoided)):
             if time.monotonic() > deadline:
-                raise StartupError(describe_lack(hosts, needs))
+                raise NoRoomError(describe_lack(hosts, needs))
             if loud:
                 log.warning("Waiting %d s: %s", _ROOM_SECONDS, describe_lack(hosts, needs))
                 loud = False
@@ -109,33 +150,27 @@ class RayLauncher:
 class _Crew:
     def __init__(self, launcher: RayLauncher, shape: Shape) -> None:
         self._launcher, self._shape = launcher, shape
-        self._group: Any = None
-        self._actors: list[tuple[Any, Host]] = []
+        self._berths: list[_Berth] = []
         self._connections: list[socket.socket] = []
 
     async def assemble(self, folder: Path) -> list[Post]:
-        self._group, hosts = await self._launcher.reserve(self._shape)
-        for index, host in enumerate(hosts):
-            strategy = PlacementGroupSchedulingStrategy(self._group, index)
-            actor = ray.remote(StageActor).options(num_cpus=0, scheduling_strategy=strategy)
-            self._actors.append((actor.remote(), host))
-        stages = [self._start_stage(actor, host, folder) for actor, host in self._actors]
+        self._berths = await self._launcher.reserve(self._shape)
+        stages = [self._start_stage(it.actor, it.host, folder) for it in self._berths]
         return [post for posts in await run_together(*stages) for post in posts]
 
     def stop(self, grace_seconds: float) -> list[int | None]:
         for connection in self._connections:
             connection.close()
         statuses: list[int | None] = []
-        silent, deadline = [], time.monotonic() + grace_seconds + _STOP_SECONDS
-        for call, host in [(actor.stop.remote(grace_seconds), it) for actor, it in self._actors]:
+        deadline = time.monotonic() + grace_seconds + _STOP_SECONDS
+        calls = [berth.actor.stop.remote(grace_seconds) for berth in self._berths]
+        for berth, call in zip(self._berths, calls, strict=True):
+            self._launcher.release(berth, call)
             try:
                 statuses += ray.get(call, timeout=max(0.01, deadline - time.monotonic()))
             except RayError:
                 statuses += [None] * self._shape.tp
-                silent.append(host)
-        if self._group:
-            self._launcher.release(self._group, [host for _, host in self._actors], silent)
-        self._group, self._actors = None, []
+                self._launcher.suspect(berth.host)
         return statuses
 
     async def _start_stage(self, actor: Any, host: Host, folder: Path) -> list[Post]:
@@ -145,55 +180,51 @@ class _Crew:
         model, revision = (str(folder), None) if is_folder else (launcher.model, folder.name)
         network = Network(secrets.token_bytes(32), host.address, unix=False, tcp=True)
         preparing = actor.prepare.remote(model, revision, launcher.held / pp, network)
-        site: Site = await _answer(preparing, host, seconds=None)  # a download takes its time
+        site: Site = await launcher.answer(preparing, host, None)  # a download takes its time
         connections = []
         for _ in range(tp):
-            try:
-                connection = await asyncio.to_thread(
-                    connect, site.address, network, _ANSWER_SECONDS
-                )
-            except OSError as error:
-                raise StartupError(f"can't reach {host.address}: {error}") from error
-            self._connections.append(connection)
-            connections.append(connection)
-            await _answer(actor.accept.remote(), host)
-        pids = await _answer(actor.start.remote(), host)
+            connecting = asyncio.to_thread(connect, site.address, network, _ANSWER_SECONDS)
+            connections.append(await launcher.answer(connecting, host))
+            self._connections.append(connections[-1])
+            await launcher.answer(actor.accept.remote(), host)
+        pids = await launcher.answer(actor.start.remote(), host)
 
         cores = launcher.threads * min(site.cores, host.cpus) // min(site.cpus, host.cpus)
         threads = launcher.layout.threads or max(1, cores)
-        share = tp * launcher.threads / host.cpus
-        budget = Budget(int(site.memory * share), tp, 1 / pp, 1 / pp)
+        memory = min(site.memory, host.memory // launcher.stages[host.id])
+        budget = Budget(memory, tp, 1 / pp, 1 / pp)
         return [
             Post(connection, host.address, pid, site.folder, threads, budget)
             for connection, pid in zip(connections, pids, strict=True)
         ]
 
 
+def _berth(host: Host, cpus: int) -> _Berth:
+    there = {"ray.io/node-id": host.id}
+    group = ray.util.placement_group([{"CPU": float(cpus)}], bundle_label_selector=[there])
+    strategy = PlacementGroupSchedulingStrategy(group, 0)
+    actor = ray.remote(StageActor).options(num_cpus=0, scheduling_strategy=strategy).remote()
+    return _Berth(host, group, actor)
+
+
 def _hosts() -> list[Host]:
     free = available_resources_per_node()
     return [
         Host(
-            node["NodeID"],
-            node["NodeManagerAddress"],
-            int(node["Resources"].get("CPU", 0)),
-            int(free.get(node["NodeID"], {}).get("CPU", 0)),
+            id=node["NodeID"],
+            address=node["NodeManagerAddress"],
+            cpus=int(node["Resources"].get("CPU", 0)),
+            free=int(free.get(node["NodeID"], {}).get("CPU", 0)),
+            memory=int(node["Resources"].get("memory", 0)),
         )
-        for node in ray.nodes()
+        for node in sorted(ray.nodes(), key=lambda node: node["NodeManagerAddress"])
         if node["Alive"]
     ]
 
 
-async def _answer(
-    call: Awaitable[Result], *hosts: Host, seconds: float | None = _ANSWER_SECONDS
-) -> Result:
-    where = " or ".join(dict.fromkeys(host.address for host in hosts))
-    try:
-        return await asyncio.wait_for(call, seconds)
-    except TimeoutError as error:
-        raise StartupError(f"Ray on {where} did not answer in {seconds} s") from error
-    except RayError as error:
-        cause = getattr(error, "cause", None)
-        if isinstance(cause, StartupError):
-            raise StartupError(f"on {where}: {cause}") from error
-        # Ray's messages hold whole tracebacks, which end with the cause.
-        raise StartupError(f"on {where}: {str(error).strip().splitlines()[-1]}") from error
+def _cause(error: Exception, seconds: float | None) -> str:
+    if isinstance(error, TimeoutError):
+        return f"no answer came in {seconds} s"
+    if isinstance(cause := getattr(error, "cause", None), StartupError):
+        return str(cause)
+    return str(error).strip().splitlines()[-1]  # Ray's messages hold whole tracebacks
