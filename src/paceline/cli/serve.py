@@ -27,7 +27,9 @@ from paceline.cluster.quota import Quota
 from paceline.cluster.tasks import run_together
 from paceline.errors import StartupError
 from paceline.host import format_size
+from paceline.models.folder import read_config
 from paceline.models.hub import locate
+from paceline.models.sharding import require_divisible
 from paceline.protocol import EngineOptions, Facts
 
 log = logging.getLogger("paceline")
@@ -113,6 +115,10 @@ async def _run_until_stopped(
 async def _run_model(catalog: Catalog, options: ServerOptions, port: int) -> None:
     deployment = catalog.deployment
     await deployment.launcher.open()
+    if shapes := {shape for _, shape in options.layout.replicas if shape.ranks > 1}:
+        config = read_config(await asyncio.to_thread(locate, options.model, options.revision, 0))
+        for shape in shapes:
+            require_divisible(config, shape)
     held = _least_held(options) if deployment.launcher.is_local else 0
     folder = await asyncio.to_thread(locate, options.model, options.revision, held)
     with (progress := LoadProgress()):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 from paceline.errors import StartupError
 from paceline.models.architecture import Architecture
@@ -19,18 +20,28 @@ class Shard:
     vocabulary: range
 
 
-def shards(model: Architecture, shape: Shape) -> list[Shard]:
-    """By rank. Rank 0 is in the last stage, so that it has the logits to sample from."""
-    for kind, size, most, things in [
-        ("tensor", shape.tp, model.heads, "attention heads"),
-        ("tensor", shape.tp, model.intermediate, "MLP units"),
-        ("tensor", shape.tp, -(-model.vocabulary // _COLUMNS), f"runs of {_COLUMNS} tokens"),
-        ("pipeline", shape.pp, len(model.windows), "layers"),
-    ]:
-        if size > most:
+_LIMITS = {
+    "num_attention_heads": ("tensor", 1, "attention heads"),
+    "intermediate_size": ("tensor", 1, "MLP units"),
+    "vocab_size": ("tensor", _COLUMNS, f"runs of {_COLUMNS} tokens"),
+    "num_hidden_layers": ("pipeline", 1, "layers"),
+}
+
+
+def require_divisible(config: dict[str, Any], shape: Shape) -> None:
+    """It takes config.json as it is, so that the gateway can ask before any weights are fetched."""
+    for field, (kind, unit, things) in _LIMITS.items():
+        size, count = shape.tp if kind == "tensor" else shape.pp, config.get(field)
+        if isinstance(count, int) and size > (most := max(1, -(-count // unit))):
             raise StartupError(
                 f"a {kind}-parallel size of {size} is too large: the model has {most} {things}"
             )
+
+
+def shards(model: Architecture, shape: Shape) -> list[Shard]:
+    """By rank. Rank 0 is in the last stage, so that it has the logits to sample from."""
+    sizes = model.heads, model.intermediate, model.vocabulary, len(model.windows)
+    require_divisible(dict(zip(_LIMITS, sizes, strict=True)), shape)
     unit = _COLUMNS if model.intermediate >= 8 * _COLUMNS * shape.tp else 1
     intermediate = _split(model.intermediate, shape.tp, unit)
     vocabulary = _split(model.vocabulary, shape.tp, _COLUMNS)

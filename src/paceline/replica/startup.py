@@ -15,7 +15,7 @@ from paceline.engine.stage import Stage
 from paceline.errors import StartupError
 from paceline.kv.disk import Disk
 from paceline.kv.holder import Holder
-from paceline.protocol import Address, Facts, Heartbeat, Holding, Load, Loading, Part
+from paceline.protocol import Address, Facts, Heartbeat, Holding, Load, Loading, Network, Part
 from paceline.replica.board import Board
 from paceline.replica.copier import Copier
 from paceline.replica.follower import Follower
@@ -23,10 +23,10 @@ from paceline.replica.link import GatewayLink
 from paceline.replica.relay import GlooRelay
 from paceline.replica.team import Team
 from paceline.replica.worker import FLUSH_SECONDS, Worker
-from paceline.sockets import connect
+from paceline.sockets import Listener, connect
 
 _PROGRESS_SECONDS = 0.1
-_JOIN_SECONDS = 30
+_JOIN_SECONDS = 10
 
 
 def run(link: GatewayLink, weights_file: BinaryIO, exchange_file: BinaryIO) -> NoReturn:
@@ -54,6 +54,8 @@ def _load(
 ) -> tuple[Stage, Facts]:
     options, hosts = order.options, board.gather("host", order.network.host)
     relay = None
+    if len(set(hosts)) > 1:
+        _require_paths(board, order.network)
     if options.shape.pp > 1:
         relay = GlooRelay(board, options.shape, options.rank, order.network.host)
 
@@ -69,6 +71,21 @@ def _load(
         if identity != identities[0]:
             raise StartupError(f"the model's files or Paceline's differ on {hosts[0]} and {host}")
     return stage, facts
+
+
+def _require_paths(board: Board, network: Network) -> None:
+    """Behind a firewall gloo would wait for minutes, and then name no host."""
+    listener = Listener(network, lambda connection: None)
+    for address in {it.host: it for it in board.gather("probe", listener.address)}.values():
+        try:
+            connect(address, network, _JOIN_SECONDS).close()
+        except OSError as error:
+            raise StartupError(
+                f"{network.host} can't reach {address.host}: hosts need all TCP ports open to "
+                "each other"
+            ) from error
+    board.gather("probed", True)
+    listener.close()
 
 
 def _lead(
@@ -94,10 +111,7 @@ def _lead(
 
 def _follow(link: GatewayLink, board: Board, order: Load, stage: Stage, copier: Copier) -> NoReturn:
     address = msgspec.msgpack.decode(board.read("leader"), type=Address)
-    try:
-        follower = Follower(connect(address, order.network, _JOIN_SECONDS), stage, copier)
-    except OSError as error:
-        link.fail(f"{order.network.host} can't reach {address.host}: {error}")
+    follower = Follower(connect(address, order.network, _JOIN_SECONDS), stage, copier)
     link.pulse = lambda: Heartbeat(stage.ops.progress())
     if order.disk:  # rank 0 may still want our part of the last blocks
         link.before_exit = lambda: follower.leader_gone.wait(FLUSH_SECONDS)

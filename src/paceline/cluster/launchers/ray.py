@@ -1,6 +1,7 @@
 """Places stages on an existing Ray cluster: each has a placement group and an actor."""
 
 import asyncio
+import itertools
 import logging
 import os
 import secrets
@@ -55,6 +56,7 @@ class RayLauncher:
         self.layout, self.model, self.held = layout, model, held
         self.threads = 1
         self.stages: Counter[str] = Counter()  # by host
+        self.first_hosts: dict[int, list[Host]] = {}  # of the replicas that have yet to start
         self._placing = asyncio.Lock()
         self._suspects: dict[str, float] = {}  # hosts that have failed us: when
 
@@ -71,26 +73,29 @@ class RayLauncher:
             ) from error
         except (OSError, ValueError, RuntimeError, RayError) as error:
             raise StartupError(f"can't join Ray at {address}: {one_line(error)}") from error
-        shapes = [shape for _, shape in self.layout.replicas]
-        await self._find_room(stage_needs(shapes, self.layout.threads or 1), Counter(), True)
-        self.threads = self.layout.threads or most_threads(await asyncio.to_thread(_hosts), shapes)
+        await self._plan([shape for _, shape in self.layout.replicas])
 
     def crew(self, replica: int) -> "_Crew":
-        return _Crew(self, self.layout.replicas[replica][1])
+        return _Crew(self, replica)
 
-    async def reserve(self, shape: Shape) -> list[_Berth]:
+    async def reserve(self, replica: int) -> list[_Berth]:
         """One for each stage. A host that has died unknown to Ray costs a wait, but no error."""
-        needs, berths = stage_needs([shape], self.threads), list[_Berth]()
-        async with self._placing:
-            try:
-                while missing := needs[len(berths) :]:
-                    host, *_ = await self._find_room(missing, self.stages + self._avoided(), False)
-                    if berth := await self._take(host, missing[0]):
-                        berths.append(berth)
-            except StartupError:
-                for berth in berths:
-                    self.release(berth, berth.group.ready())
-                raise
+        needs = stage_needs([self.layout.replicas[replica][1]], self.threads)
+        planned, berths = self.first_hosts.pop(replica, []), list[_Berth]()
+        try:
+            for host, cpus in zip(planned, needs, strict=False):
+                async with self._placing:
+                    berths += await self._take(host, cpus)
+            while missing := needs[len(berths) :]:
+                await _await_room(missing)
+                async with self._placing:
+                    crowding = self.stages + self._avoided()
+                    if hosts := choose(await asyncio.to_thread(_hosts), missing, crowding):
+                        berths += await self._take(hosts[0], missing[0])
+        except StartupError:
+            for berth in berths:
+                self.release(berth, berth.group.ready())
+            raise
         return berths
 
     def release(self, berth: _Berth, answer: Any) -> None:
@@ -122,7 +127,8 @@ class RayLauncher:
         since = time.monotonic() - _SUSPECT_SECONDS
         return Counter({it: _SUSPECT_CROWDING for it, at in self._suspects.items() if at > since})
 
-    async def _take(self, host: Host, cpus: int) -> _Berth | None:
+    async def _take(self, host: Host, cpus: int) -> list[_Berth]:
+        """One, or none if another host should be tried."""
         is_last_resort = host.id in self._avoided()
         berth = await asyncio.to_thread(_berth, host, cpus)
         try:
@@ -131,30 +137,33 @@ class RayLauncher:
             await asyncio.to_thread(ray.util.remove_placement_group, berth.group)
             if is_last_resort:
                 raise
-            return None
+            return []
         self.stages[host.id] += 1
-        return berth
+        return [berth]
 
-    async def _find_room(self, needs: list[int], avoided: Counter[str], loud: bool) -> list[Host]:
-        deadline = time.monotonic() + _ROOM_SECONDS
-        while not (chosen := choose(hosts := await asyncio.to_thread(_hosts), needs, avoided)):
-            if time.monotonic() > deadline:
-                raise NoRoomError(describe_lack(hosts, needs))
-            if loud:
-                log.warning("Waiting %d s: %s", _ROOM_SECONDS, describe_lack(hosts, needs))
-                loud = False
-            await asyncio.sleep(0.2)
-        return chosen
+    async def _plan(self, shapes: list[Shape]) -> None:
+        """Place all at once. One by one, small stages could leave no host for a large one."""
+        hosts = await _await_room(stage_needs(shapes, self.layout.threads or 1), loud=True)
+        self.threads = self.layout.threads or most_threads(hosts, shapes)
+        chosen = iter(choose(hosts, stage_needs(shapes, self.threads), Counter()) or [])
+        for replica, shape in sorted(enumerate(shapes), key=lambda it: -it[1].tp):
+            self.first_hosts[replica] = list(itertools.islice(chosen, shape.pp))
 
 
 class _Crew:
-    def __init__(self, launcher: RayLauncher, shape: Shape) -> None:
-        self._launcher, self._shape = launcher, shape
+    def __init__(self, launcher: RayLauncher, replica: int) -> None:
+        self._launcher, self._replica = launcher, replica
+        self._shape = launcher.layout.replicas[replica][1]
         self._berths: list[_Berth] = []
         self._connections: list[socket.socket] = []
 
     async def assemble(self, folder: Path) -> list[Post]:
-        self._berths = await self._launcher.reserve(self._shape)
+        launcher, disk = self._launcher, self._launcher.layout.disk
+        is_first_start = self._replica in launcher.first_hosts
+        self._berths = await launcher.reserve(self._replica)
+        if disk and is_first_start:
+            leader = self._berths[0]
+            await launcher.answer(leader.actor.check_disk.remote(disk), leader.host, None)
         stages = [self._start_stage(it.actor, it.host, folder) for it in self._berths]
         return [post for posts in await run_together(*stages) for post in posts]
 
@@ -197,6 +206,18 @@ class _Crew:
             Post(connection, host.address, pid, site.folder, threads, budget)
             for connection, pid in zip(connections, pids, strict=True)
         ]
+
+
+async def _await_room(needs: list[int], loud: bool = False) -> list[Host]:
+    deadline = time.monotonic() + _ROOM_SECONDS
+    while not choose(hosts := await asyncio.to_thread(_hosts), needs, Counter()):
+        if time.monotonic() > deadline:
+            raise NoRoomError(describe_lack(hosts, needs))
+        if loud:
+            log.warning("Waiting %d s: %s", _ROOM_SECONDS, describe_lack(hosts, needs))
+            loud = False
+        await asyncio.sleep(0.2)
+    return hosts
 
 
 def _berth(host: Host, cpus: int) -> _Berth:

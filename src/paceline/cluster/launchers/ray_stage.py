@@ -3,13 +3,16 @@
 import os
 import socket
 from dataclasses import dataclass
+from pathlib import Path
 from queue import SimpleQueue
 
 from paceline.cluster.launchers.processes import Processes
+from paceline.errors import StartupError
 from paceline.host import available_memory, usable_cores
+from paceline.kv.disk import Disk
 from paceline.memory import anonymous_file
 from paceline.models.hub import locate
-from paceline.protocol import Address, Network
+from paceline.protocol import Address, DiskOptions, Network
 from paceline.sockets import Listener, set_patience
 
 _CONNECT_SECONDS = 30
@@ -30,8 +33,13 @@ class StageActor:
         self._connections: SimpleQueue[socket.socket] = SimpleQueue()
         self._accepted: list[socket.socket] = []
 
+    def check_disk(self, disk: DiskOptions) -> None:
+        Disk(Path(disk.folder), disk.size).require_usable()
+
     def prepare(self, model: str, revision: str | None, held: float, network: Network) -> Site:
         """Find or fetch the model, and listen for the gateway."""
+        if Path(model).is_absolute() and not Path(model).is_dir():
+            raise StartupError(f"{model} is missing: the folder must be at that path on every host")
         folder = locate(model, revision, held)
         self._listener = Listener(network, lambda it: self._connections.put(it.dup()))
         cpus = len(os.sched_getaffinity(0))
