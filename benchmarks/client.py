@@ -64,10 +64,11 @@ class Client:
         body = self._tokenizer.decode(self._tokens[start : start + tokens - 8])
         return f"{self._random.randrange(100_000, 1_000_000)}. {body}"
 
-    async def complete(self, prompt, tokens, timing=None):
+    async def complete(self, prompt, tokens, timing=None, **fields):
         """Pass a `timing` to watch it fill."""
         request = {"model": self._model, "prompt": prompt, "max_tokens": tokens, **self._sampling}
         request |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+        request |= fields
         timing = timing or Timing(time.perf_counter())
         async with self.http.post("/v1/completions", json=request, raise_for_status=True) as reply:
             async for line in reply.content:

@@ -3,6 +3,24 @@
 import asyncio
 import time
 
+_TERM = {
+    "name": {"type": "string"},
+    "kind": {"enum": ["keyword", "function", "type", "other"]},
+    "meaning": {"type": "string"},
+    "mentions": {"type": "integer"},
+    "is_builtin": {"type": "boolean"},
+}
+_TERMS = {
+    "type": "array",
+    "minItems": 20,
+    "items": {
+        "type": "object",
+        "properties": _TERM,
+        "required": list(_TERM),
+        "additionalProperties": False,
+    },
+}
+
 
 async def _tokens_per_second(*conversations):
     started = time.perf_counter()
@@ -28,6 +46,17 @@ async def batch(client):
     )
 
 
+async def schema(client):
+    """`batch`, with each answer held to a JSON schema that is too long to be finished."""
+    form = {"type": "json_schema", "json_schema": {"name": "terms", "schema": _TERMS}}
+
+    async def ask(prompt):
+        await client.complete(prompt, 128, response_format=form)
+        return 128
+
+    return await _tokens_per_second(*(ask(client.text(256)) for _ in range(32)))
+
+
 async def long(client):
     return (await client.complete(client.text(4096), 16)).first_token
 
@@ -43,5 +72,5 @@ async def agents(client):
     )
 
 
-WORKLOADS = {workload.__name__: workload for workload in (solo, batch, long, agents)}
-UNITS = {"start": "s", "solo": "tok/s", "batch": "tok/s", "long": "s", "agents": "tok/s"}
+WORKLOADS = {workload.__name__: workload for workload in (solo, batch, schema, long, agents)}
+UNITS = dict.fromkeys(WORKLOADS, "tok/s") | {"start": "s", "long": "s"}

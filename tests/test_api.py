@@ -246,9 +246,9 @@ def test_a_prompt_past_the_context(server, stream):
         ),
         (
             CHAT,
-            {"messages": HELLO, "response_format": {"type": "json_object"}},
+            {"messages": HELLO, "web_search_options": {}},
             400,
-            "response_format",
+            "web_search_options",
         ),
         (CHAT, {"messages": HELLO, "top_logprobs": 2}, 400, "top_logprobs"),
         (

@@ -91,10 +91,10 @@ def test_stops_do_not_depend_on_how_the_text_is_cut(pieces, stops, keep_stop):
             expected = text[: end if keep_stop else end - max(found)]
     stop_filter, shown = StopFilter(stops, keep_stop), ""
     for piece in pieces:
-        if not stop_filter.stopped:
+        if not stop_filter.stop:
             shown += stop_filter.feed(piece)
     assert shown + stop_filter.flush() == expected
-    assert stop_filter.stopped == any(stop in text for stop in stops)
+    assert bool(stop_filter.stop) == any(stop in text for stop in stops)
 
 
 def test_only_what_could_become_a_stop_is_held_back():

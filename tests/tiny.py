@@ -17,8 +17,8 @@ WORDS = [b"go", b" HA", OWL[:2], OWL[2:], OWL[1:], "語".encode()]
 VOCABULARY = 2 + 256 + len(WORDS)
 
 
-def token(data):
-    return 2 + data[0] if len(data) == 1 else 258 + WORDS.index(data)
+def token(data, words=WORDS):
+    return 2 + data[0] if len(data) == 1 else 258 + words.index(data)
 
 
 def spell(data):
@@ -27,14 +27,15 @@ def spell(data):
     return "".join(chr(256 + hidden.index(byte) if byte in hidden else byte) for byte in data)
 
 
-def save_tokenizer(folder):
-    pieces = ["<s>", "</s>", *(spell([byte]) for byte in range(256)), *map(spell, WORDS)]
+def save_tokenizer(folder, words=WORDS, template=TEMPLATE, added=()):
+    pieces = ["<s>", "</s>", *(spell([byte]) for byte in range(256)), *map(spell, words)]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", BOS)])
+    tokenizer.add_special_tokens(list(added))
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template
     ).save_pretrained(folder)
 
 
@@ -65,17 +66,24 @@ def save_random(folder, family="llama", dtype=torch.float32, shard="1GB", seed=0
     return folder
 
 
-def save_scripted(folder, scripts):
+def save_scripted(folder, scripts, words=WORDS, positions=1024, **tokenizer):
     """A model that follows each token of a script with the next, and any other with the end."""
-    model = build("llama", hidden_size=VOCABULARY, num_hidden_layers=1)
-    following = dict.fromkeys(range(VOCABULARY), EOS)
+    size = -(-(258 + len(words)) // 8) * 8
+    model = build(
+        "llama",
+        vocab_size=size,
+        hidden_size=size,
+        num_hidden_layers=1,
+        max_position_embeddings=positions,
+    )
+    following = dict.fromkeys(range(size), EOS)
     for script in scripts:
-        following.update(pairwise(map(token, script)))
+        following.update(pairwise(token(piece, words) for piece in script))
     for name, weight in model.named_parameters():
         weight.data.fill_("norm" in name)
-    model.model.embed_tokens.weight.data = torch.eye(VOCABULARY)
+    model.model.embed_tokens.weight.data = torch.eye(size)
     for before, after in following.items():
         model.lm_head.weight.data[after, before] = 3
     model.save_pretrained(folder)
-    save_tokenizer(folder)
+    save_tokenizer(folder, words, **tokenizer)
     return folder

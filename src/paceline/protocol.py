@@ -96,6 +96,13 @@ class Peer(msgspec.Struct, frozen=True, array_like=True):
     holdings: tuple[Holding, ...]  # that make up whole blocks. The first knows their places
 
 
+class ThinkingLimit(msgspec.Struct, frozen=True):
+    tokens: int
+    opener: bytes  # empty if the prompt has opened the block
+    closer: bytes
+    closing_tokens: tuple[int, ...]
+
+
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     max_tokens: int
     seed: int = 0
@@ -111,9 +118,18 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None  # how many alternatives to report
     prompt_logprobs: int | None = None
+    grammar: str | None = None  # llguidance's, for the whole output
+    thinking_limit: ThinkingLimit | None = None
 
 
 # From the gateway.
+
+
+class Lexicon(Message):
+    """What grammars need to know about tokens."""
+
+    tokenizer: str  # as in tokenizer.json
+    end_tokens: list[int]
 
 
 class Load(Message):
@@ -121,6 +137,7 @@ class Load(Message):
     options: EngineOptions
     network: Network
     disk: DiskOptions | None
+    lexicon: Lexicon | None  # for rank 0
 
 
 class Notice(Message):
@@ -218,6 +235,7 @@ class Output(msgspec.Struct, array_like=True):
     disk_tokens: int = 0  # of those, from the disk
     finish: Finish | None = None
     error: str | None = None
+    error_status: int = 500
 
 
 class Status(msgspec.Struct, array_like=True):

@@ -35,11 +35,11 @@ class Access:
         if path in _OPEN_PATHS:
             return ANONYMOUS
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        tenant = _tenant(key.strip().encode("latin-1"))
-        if scheme.lower() != "bearer" or tenant not in self._tenants:
-            message = "a valid API key is needed, as `Authorization: Bearer KEY`"
-            raise RequestError(message, status=401, code="invalid_api_key")
-        return tenant
+        for given in (key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            if (tenant := _tenant(given.strip().encode("latin-1"))) in self._tenants:
+                return tenant
+        message = "a valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+        raise RequestError(message, status=401, code="invalid_api_key")
 
     def _require_local(self, headers: Headers) -> None:
         host, origin = headers.get("host", "localhost"), headers.get("origin")

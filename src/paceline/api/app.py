@@ -5,7 +5,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
 
 from paceline import __version__
-from paceline.api import generate, status
+from paceline.api import generate, messages, responses, status
 from paceline.api.access import Access
 from paceline.api.errors import handle_errors
 from paceline.api.guard import Guard
@@ -22,8 +22,8 @@ def create_app(catalog: Catalog, access: Access) -> FastAPI:
         dependencies=[Depends(HTTPBearer(auto_error=False))],
     )
     app.state.catalog = catalog
-    app.include_router(generate.router)
-    app.include_router(status.router)
+    for routes in (generate, responses, messages, status):
+        app.include_router(routes.router)
     handle_errors(app)
     app.add_middleware(Guard, access=access)
     if access.allowed_origins:

@@ -1,15 +1,21 @@
-"""Every error, in OpenAI's shape."""
+"""Every error, in the shape of the protocol that was called."""
 
 import json
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
+from paceline.chat.tool_formats import Json
 from paceline.errors import RequestError
 
+Model = TypeVar("Model", bound=BaseModel)
+
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     429: {"Retry-After": "1"},
@@ -18,7 +24,7 @@ _HEADERS = {
 _MAX_MESSAGE = 1000  # a message may quote the request
 
 
-def error_body(error: RequestError) -> bytes:
+def openai_error(error: RequestError) -> Json:
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
     fields = {
         "message": str(error)[:_MAX_MESSAGE],
@@ -26,32 +32,53 @@ def error_body(error: RequestError) -> bytes:
         "param": error.param and error.param[:_MAX_MESSAGE],
         "code": error.code,
     }
-    return json.dumps({"error": fields}).encode()
+    return {"error": fields}
 
 
-def error_response(error: RequestError) -> Response:
-    return Response(error_body(error), error.status, _HEADERS.get(error.status), "application/json")
+def anthropic_error(error: RequestError) -> Json:
+    kind = "api_error" if error.status >= 500 else "invalid_request_error"
+    kind = (_TYPES | _ANTHROPIC_TYPES).get(error.status, kind)
+    return {"type": "error", "error": {"type": kind, "message": str(error)[:_MAX_MESSAGE]}}
+
+
+def error_response(error: RequestError, scope: Scope) -> Response:
+    spell = anthropic_error if scope["path"].startswith("/v1/messages") else openai_error
+    body = json.dumps(spell(error))
+    return Response(body, error.status, _HEADERS.get(error.status), "application/json")
 
 
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(RequestError)
     async def ours(request: Request, error: RequestError) -> Response:
-        return error_response(error)
+        return error_response(error, request.scope)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
-        return error_response(_explain(error.errors()[0]))
+        return error_response(_explain(error.errors()[0]), request.scope)
 
     @app.exception_handler(HTTPException)
     async def framework(request: Request, error: HTTPException) -> Response:
         cause = f": {error.__cause__}" if error.__cause__ else ""
-        response = error_response(RequestError(f"{error.detail}{cause}", status=error.status_code))
+        response = error_response(
+            RequestError(f"{error.detail}{cause}", status=error.status_code), request.scope
+        )
         response.headers.update(error.headers or {})
         return response
 
     @app.exception_handler(Exception)
     async def unexpected(request: Request, error: Exception) -> Response:
-        return error_response(RequestError("internal error; see the server's log", status=500))
+        return error_response(
+            RequestError("internal error; see the server's log", status=500), request.scope
+        )
+
+
+def translated(kind: type[Model], fields: Json) -> Model:
+    """Validate a body that was made from another protocol's."""
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise _explain({**problem, "loc": ("body", *problem["loc"])}) from error
 
 
 def _explain(problem: dict[str, Any]) -> RequestError:

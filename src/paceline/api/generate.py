@@ -2,21 +2,12 @@
 
 from fastapi import APIRouter, Request, Response
 
+from paceline.api.chat_schemas import ChatRequest, TokenizeRequest
 from paceline.api.formats import ChatFormat, CompletionFormat
-from paceline.api.job import Job, Prompt
+from paceline.api.jobs import chat_job, completion_job, find_model
 from paceline.api.lanes import off_loop
 from paceline.api.reply import Reply, json_response
-from paceline.api.schemas import (
-    MAX_ECHOED_LOGPROBS,
-    MAX_PROMPT_TOKENS,
-    ChatRequest,
-    CompletionRequest,
-    DetokenizeRequest,
-    Generation,
-    TokenizeRequest,
-)
-from paceline.api.served import ServedModel
-from paceline.chat.answer import TextOptions
+from paceline.api.schemas import CompletionRequest, DetokenizeRequest
 from paceline.errors import RequestError
 
 router = APIRouter()
@@ -24,49 +15,19 @@ router = APIRouter()
 
 @router.post("/v1/chat/completions")
 async def chat_completions(body: ChatRequest, request: Request) -> Response:
-    model = _model(request, body.model)
-    if body.top_logprobs and not body.logprobs:
-        raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
-
-    def prepare() -> list[Prompt]:
-        text = model.render(body.messages, body)
-        tokens = model.prompt_tokens(text, body.add_special_tokens, "messages")
-        logprobs = body.top_logprobs if body.logprobs else None
-        sampling = model.sampling(body, len(tokens), logprobs=logprobs)
-        return [Prompt(model.chain(tokens, request.scope["tenant"], body.cache_salt), sampling)]
-
-    prompts = await off_loop(request, model.deployment.quota, body.n, prepare)
-    job = _job(request, model, body, prompts, starts_text=not body.continue_final_message)
-    return Reply(job, ChatFormat(model, job, body, body.logprobs), body.stream)
+    job = await chat_job(request, body)
+    return Reply(job, ChatFormat(job, body, body.logprobs), body.stream)
 
 
 @router.post("/v1/completions")
 async def completions(body: CompletionRequest, request: Request) -> Response:
-    model, echoed = _model(request, body.model), body.logprobs if body.echo else None
-
-    def prepare(prompt: str | list[int]) -> Prompt:
-        tokens = model.prompt_tokens(prompt, body.add_special_tokens, "prompt")
-        sampling = model.sampling(body, len(tokens), logprobs=body.logprobs, prompt_logprobs=echoed)
-        chain = model.chain(tokens, request.scope["tenant"], body.cache_salt)
-        if not body.echo:
-            return Prompt(chain, sampling)
-        text = prompt if isinstance(prompt, str) else model.tokenizer.decode(prompt)
-        return Prompt(chain, sampling, text)
-
-    choices, quota = body.n * len(body.prompt), model.deployment.quota
-    prompts = await off_loop(request, quota, choices, lambda: list(map(prepare, body.prompt)))
-    if echoed is not None:
-        count = sum(len(prompt.chain.tokens) for prompt in prompts) * body.n * (1 + echoed)
-        if count > MAX_ECHOED_LOGPROBS:
-            message = f"echo would give {count} logprobs; the limit is {MAX_ECHOED_LOGPROBS}"
-            raise RequestError(message, param="logprobs")
-    job = _job(request, model, body, prompts, starts_text=False)
-    return Reply(job, CompletionFormat(model, job, body, body.logprobs is not None), body.stream)
+    job = await completion_job(request, body)
+    return Reply(job, CompletionFormat(job, body, body.logprobs is not None), body.stream)
 
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeRequest, request: Request) -> Response:
-    model = _model(request, body.model)
+    model = find_model(request, body.model)
 
     def answer() -> Response:
         if body.messages and body.prompt is None:
@@ -85,7 +46,7 @@ async def tokenize(body: TokenizeRequest, request: Request) -> Response:
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeRequest, request: Request) -> Response:
-    model = _model(request, body.model)
+    model = find_model(request, body.model)
 
     def answer() -> Response:
         tokenizer = model.tokenizer
@@ -93,23 +54,3 @@ async def detokenize(body: DetokenizeRequest, request: Request) -> Response:
         return json_response({"prompt": tokenizer.decode(body.tokens)})
 
     return await off_loop(request, model.deployment.quota, 1, answer)
-
-
-def _model(request: Request, name: str | None) -> ServedModel:
-    return request.app.state.catalog.find(name)
-
-
-def _job(
-    request: Request, model: ServedModel, body: Generation, prompts: list[Prompt], starts_text: bool
-) -> Job:
-    if (total := body.n * sum(len(prompt.chain.tokens) for prompt in prompts)) > MAX_PROMPT_TOKENS:
-        message = f"the choices have {total} prompt tokens in all; the limit is {MAX_PROMPT_TOKENS}"
-        raise RequestError(message, param="n")
-    text = TextOptions(
-        body.stop,
-        body.include_stop_str_in_output,
-        body.skip_special_tokens,
-        body.min_tokens,
-        starts_text,
-    )
-    return Job(model, prompts, body.n, text, request.scope["tenant"])

@@ -23,7 +23,7 @@ class Guard:
             if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
                 raise RequestError(_TOO_LARGE, status=413)
         except RequestError as error:
-            return await error_response(error)(scope, receive, send)
+            return await error_response(error, scope)(scope, receive, send)
 
         # Every body is JSON, whatever `curl -d` calls it. Other sites' forms were refused above.
         scope["headers"] = [(b"content-type", b"application/json"), *scope["headers"]]

@@ -2,7 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from paceline.api.served import ServedModel
 from paceline.chat.answer import Answer, Delta, TextOptions
@@ -18,6 +18,16 @@ class Prompt:
     echo: str | None = None  # the text that each answer begins with
 
 
+class Usage(NamedTuple):
+    """In tokens."""
+
+    prompt: int
+    cached: int
+    pulled: int
+    output: int
+    reasoning: int
+
+
 class Job:
     """Text is made as outputs arrive, so a stop string ends a choice however slow its reader is."""
 
@@ -29,11 +39,9 @@ class Job:
         text: TextOptions,
         tenant: str,
     ) -> None:
-        self._dispatcher, self._prompts, self._choices = (
-            model.deployment.dispatcher,
-            prompts,
-            choices,
-        )
+        self.model, self._dispatcher = model, model.deployment.dispatcher
+        self._prompts, self._choices = prompts, choices
+        self._prompt_tokens = sum(len(prompt.chain.tokens) for prompt in prompts)
         self.records = [
             Record(prompt.chain, prompt.sampling, choice, tenant, self)
             for prompt in prompts
@@ -68,24 +76,19 @@ class Job:
         changed, self._changed = self._changed, {}
         return [(index, self._answers[index].take()) for index in changed]
 
-    def usage(self) -> dict[str, Any]:
-        prompt = sum(len(prompt.chain.tokens) for prompt in self._prompts)
-        completion = sum(answer.tokens for answer in self._answers)
+    def usage(self) -> Usage:
         # A prompt counts once, as the choice that came to it first found it.
         starts, records = range(0, len(self.records), self._choices), self.records
         firsts = [
             min(records[at : at + self._choices], key=lambda it: it.cached_tokens) for at in starts
         ]
-        cached, pulled = (
-            sum(it.cached_tokens for it in firsts),
-            sum(it.pulled_tokens for it in firsts),
+        return Usage(
+            prompt=self._prompt_tokens,
+            cached=sum(it.cached_tokens for it in firsts),
+            pulled=sum(it.pulled_tokens for it in firsts),
+            output=sum(answer.tokens for answer in self._answers),
+            reasoning=sum(answer.reasoning_tokens for answer in self._answers),
         )
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": cached, "pulled_tokens": pulled},
-        }
 
     def on_placed(self) -> None:
         self.news.set()
@@ -102,7 +105,7 @@ class Job:
             )
         answer.feed(output)
         if answer.finish:
-            self._dispatcher.cancel([record], answer.finish)
+            self._dispatcher.cancel([record], "length" if answer.finish == "length" else "stop")
             self._unfinished -= 1
         self._changed[index] = None
         self.news.set()

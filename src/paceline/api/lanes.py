@@ -15,17 +15,18 @@ _LARGE_BODY_BYTES = 64 << 10
 
 
 @cache
-def _lane(tenant: str, is_large: bool) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(2, "text")
+def _lane(tenant: str, kind: str) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(2, kind)
 
 
 async def off_loop(
-    request: Request, quota: Quota, places: int, work: Callable[[], Result]
+    request: Request, quota: Quota, places: int, work: Callable[[], Result], lane: str | None = None
 ) -> Result:
     """Run `work` on a thread, holding `places` in the queue meanwhile."""
-    tenant, is_large = request.scope["tenant"], len(await request.body()) > _LARGE_BODY_BYTES
+    tenant = request.scope["tenant"]
+    lane = lane or ("large" if len(await request.body()) > _LARGE_BODY_BYTES else "small")
     quota.take(tenant, places)
     try:
-        return await asyncio.get_running_loop().run_in_executor(_lane(tenant, is_large), work)
+        return await asyncio.get_running_loop().run_in_executor(_lane(tenant, lane), work)
     finally:
         quota.give_back(tenant, places)

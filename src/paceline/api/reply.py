@@ -9,9 +9,9 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from paceline.api.errors import error_body
 from paceline.api.job import Job
 from paceline.chat.answer import Delta
+from paceline.chat.tool_formats import Json
 from paceline.errors import RequestError
 
 KEEP_ALIVE_SECONDS = 5.0
@@ -27,13 +27,17 @@ _encode = msgspec.json.Encoder().encode
 class Format(Protocol):
     """How a protocol spells an answer."""
 
+    names_events: bool  # each by its "type". If not, a stream ends with [DONE]
+
     def whole(self, choices: list[tuple[int, Delta]]) -> object: ...
 
-    def opening(self) -> Iterable[object]: ...
+    def opening(self) -> Iterable[Json]: ...
 
-    def chunks(self, index: int, delta: Delta) -> Iterable[object]: ...
+    def chunks(self, index: int, delta: Delta) -> Iterable[Json]: ...
 
-    def closing(self) -> Iterable[object]: ...
+    def closing(self) -> Iterable[Json]: ...
+
+    def failure(self, error: RequestError) -> Json: ...
 
 
 class Reply(Response):
@@ -78,28 +82,43 @@ class Reply(Response):
         }
         raw = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw})
-        opening, ended = _events(form.opening()), False
+        has_opened = ended = False
         while not ended:
             await self._await_news(sent)
-            ended = job.ended
+            ended, body = job.ended, b""
             try:
                 choices = job.take()
-                body = await _spell(choices, partial(self._chunks, choices))
-                body += _events(form.closing()) if ended else b""
-            except RequestError as error:
-                body = b"data: %b\n\n" % error_body(error)
-            if body or ended:
                 # The opening waits for the first token, since clients time that by the first event.
-                body, opening = opening + body + (b"data: [DONE]\n\n" if ended else b""), b""
-            elif loop.time() - sent > KEEP_ALIVE_SECONDS / 2:
+                if choices and not has_opened:
+                    body, has_opened = self._events(form.opening()), True
+                body += await _spell(choices, partial(self._chunks, choices))
+                body += self._events(form.closing()) if ended else b""
+            except RequestError as error:
+                body = self._events([*(() if has_opened else form.opening()), form.failure(error)])
+            if ended and not form.names_events:
+                body += b"data: [DONE]\n\n"
+            if not body:
+                if loop.time() - sent < KEEP_ALIVE_SECONDS / 2:
+                    continue
                 body = b": keep-alive\n\n"
-            else:
-                continue
             await send({"type": "http.response.body", "body": body, "more_body": not ended})
             sent = loop.time()
 
     def _chunks(self, choices: list[tuple[int, Delta]]) -> bytes:
-        return b"".join(_events(self._form.chunks(*choice)) for choice in choices)
+        return self._events(it for choice in choices for it in self._form.chunks(*choice))
+
+    def _events(self, chunks: Iterable[Json]) -> bytes:
+        if self._form.names_events:
+            lines = [
+                b"event: %b\ndata: %b\n\n" % (it["type"].encode(), _encode(it)) for it in chunks
+            ]
+        else:
+            lines = [b"data: %b\n\n" % _encode(chunk) for chunk in chunks]
+        events = b"".join(lines)
+        if not events.isascii():
+            for character, escaped in _LINE_BREAKS.items():
+                events = events.replace(character, escaped)
+        return events
 
     async def _await_news(self, last_sent: float) -> None:
         """Or until a keep-alive is due."""
@@ -121,11 +140,3 @@ async def _spell(choices: list[tuple[int, Delta]], spell: Callable[[], Spelled])
     """Many logprobs take a while, and would hold up other streams."""
     is_slow = sum(len(delta.scored) for _, delta in choices) > _QUICK_LOGPROBS
     return await asyncio.to_thread(spell) if is_slow else spell()
-
-
-def _events(chunks: Iterable[object]) -> bytes:
-    events = b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])
-    if not events.isascii():
-        for character, escaped in _LINE_BREAKS.items():
-            events = events.replace(character, escaped)
-    return events

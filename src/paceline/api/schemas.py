@@ -2,7 +2,9 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import msgspec
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -13,17 +15,19 @@ from pydantic import (
     model_validator,
 )
 
+from paceline.chat.tool_formats import Json
+
 MAX_CHOICES = 128
 MAX_PROMPTS = 1024
-MAX_PARTS = 16384  # in all the messages of a chat
 MAX_PROMPT_TOKENS = 1 << 22  # over all of a request's choices
 MAX_ECHOED_LOGPROBS = 1 << 21
 MAX_LOGPROBS = 20
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in logit_bias and in stop_token_ids
+MAX_PATTERN_LENGTH = 1 << 17  # of a regular expression or a grammar
 
-_ANY = object()
+ANY = object()
 
 
 def _listed(value: object) -> list[Any]:
@@ -32,32 +36,34 @@ def _listed(value: object) -> list[Any]:
     return [value] if isinstance(value, str) else value
 
 
-def _as_parts(content: object) -> object:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else _listed(content)
-
-
 def _as_prompts(prompt: object) -> object:
     is_tokens = isinstance(prompt, list) and (not prompt or isinstance(prompt[0], int))
     return [prompt] if is_tokens else _listed(prompt)
 
 
-# These two count before anything is validated, which would hold up every other request.
-
-
 def _few_biases(biases: object) -> object:
+    """This counts before anything is validated, which would hold up every other request."""
     if isinstance(biases, dict) and len(biases) > MAX_LISTED_TOKENS:
         raise ValueError(f"it has {len(biases)} tokens; the limit is {MAX_LISTED_TOKENS}")
     return biases
 
 
-def _few_parts(messages: object) -> object:
-    if isinstance(messages, list) and len(messages) <= MAX_PARTS:
-        contents = [message.get("content") for message in messages if isinstance(message, dict)]
-        if sum(len(it) if isinstance(it, list) else 1 for it in contents) <= MAX_PARTS:
-            return messages
-    raise ValueError(f"it must be a list of messages, with at most {MAX_PARTS} parts in all")
+def _well_formed(value: Json) -> Json:
+    try:
+        msgspec.json.encode(value)
+    except (UnicodeError, RecursionError) as error:
+        raise ValueError("it is nested too deeply, or is not valid Unicode") from error
+    return value
 
 
+def _parsed(value: object) -> object:
+    try:
+        return msgspec.json.decode(value) if isinstance(value, str) else value
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ValueError(f"it is not JSON: {error}") from error
+
+
+JsonObject = Annotated[Json, AfterValidator(_well_formed)]
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Prompt = Annotated[
     Annotated[str, Tag("text")] | Annotated[TokenIds, Tag("tokens")],
@@ -81,7 +87,7 @@ class Body(BaseModel):
         kept = {}
         for name, value in body.items():
             values = cls.harmless.get(name, ())
-            if value is not None and values is not _ANY and value not in values:
+            if value is not None and values is not ANY and value not in values:
                 kept[name] = value
                 if len(kept) > len(cls.model_fields):
                     break  # one of them is unknown, and one error is enough
@@ -89,22 +95,61 @@ class Body(BaseModel):
 
 
 class StreamOptions(Body):
-    harmless = {"include_obfuscation": _ANY}
+    harmless = {"include_obfuscation": ANY}
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
+
+
+class NamedSchema(Body):
+    harmless = {"name": ANY, "description": ANY, "strict": ANY}
+
+    schema_: JsonObject = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _require_schema(self) -> Self:
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise ValueError("the type json_schema and the field json_schema go together")
+        return self
+
+
+class StructuredOutputs(Body):
+    harmless = {
+        "disable_any_whitespace": ANY,
+        "disable_additional_properties": (False,),
+        "json_object": (False,),
+    }
+
+    json_: Annotated[
+        JsonObject | None, BeforeValidator(_parsed, json_schema_input_type=Json | str)
+    ] = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = Field(None, max_length=MAX_PATTERN_LENGTH)
+    choice: list[str] | None = Field(None, min_length=1, max_length=1 << 16)
+    grammar: str | None = Field(None, min_length=1, max_length=MAX_PATTERN_LENGTH)
+
+    @model_validator(mode="after")
+    def _require_one(self) -> Self:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("give one of json, json_object, regex, choice and grammar")
+        return self
 
 
 class Generation(Body):
     """What both kinds of completion take. Unset sampling fields follow the model's defaults."""
 
     harmless: ClassVar[dict[str, Any]] = {
-        **dict.fromkeys(["user", "metadata", "store", "service_tier", "safety_identifier"], _ANY),
-        **dict.fromkeys(["prompt_cache_key", "prompt_cache_retention", "prediction"], _ANY),
-        "parallel_tool_calls": _ANY,
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
+        **dict.fromkeys(["user", "metadata", "store", "service_tier", "safety_identifier"], ANY),
+        **dict.fromkeys(["prompt_cache_key", "prompt_cache_retention", "prediction"], ANY),
         "response_format": ({"type": "text"},),
+        "structured_outputs": ({},),
+        "prompt_cache_options": ANY,
+        "verbosity": ("medium",),
         "modalities": (["text"],),
         "best_of": (1,),
         "suffix": ("",),
@@ -138,9 +183,17 @@ class Generation(Body):
     skip_special_tokens: bool = True
     return_tokens_as_token_ids: bool = False
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
 
 
 class CompletionRequest(Generation):
+    harmless = Generation.harmless | {
+        "parallel_tool_calls": ANY,
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+    }
+
     @model_validator(mode="before")
     @classmethod
     def _read_flag_as_count(cls, body: object) -> object:
@@ -159,61 +212,6 @@ class CompletionRequest(Generation):
     echo: bool = False
     logprobs: StrictInt | None = Field(None, ge=0, le=MAX_LOGPROBS)
     add_special_tokens: bool = True
-
-
-class TextPart(Body):
-    harmless = {"cache_control": _ANY}
-
-    type: Literal["text"]
-    text: str
-
-
-class ChatMessage(Body):
-    harmless = {"tool_calls": ([],), "annotations": _ANY, "cache_control": _ANY}
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[
-        list[TextPart],
-        Field(fail_fast=True),
-        BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart]),
-    ] = []
-    name: str | None = None
-
-    @model_validator(mode="after")
-    def _require_content(self) -> Self:
-        if self.role != "assistant" and "content" not in self.model_fields_set:
-            raise ValueError(f"a {self.role} message needs content")
-        return self
-
-    def for_template(self) -> dict[str, Any]:
-        message = {"role": self.role, "content": "\n".join(part.text for part in self.content)}
-        return message | ({"name": self.name} if self.name else {})
-
-
-Messages = Annotated[
-    list[ChatMessage], Field(min_length=1, fail_fast=True), BeforeValidator(_few_parts)
-]
-
-
-class TemplateOptions(Body):
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-
-
-class ChatRequest(Generation, TemplateOptions):
-    messages: Messages
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    add_special_tokens: bool = False
-
-
-class TokenizeRequest(TemplateOptions):
-    model: str | None = None
-    prompt: str | None = None
-    messages: Messages | None = None
-    add_special_tokens: bool | None = None
-    return_token_strs: bool = False
 
 
 class DetokenizeRequest(Body):

@@ -9,7 +9,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from paceline.api.schemas import ChatMessage, Generation, TemplateOptions
+from paceline.api.chat_schemas import ChatMessage, TemplateOptions
+from paceline.api.schemas import Generation
+from paceline.chat.grammar_check import GrammarChecker
 from paceline.chat.template import ChatTemplate
 from paceline.chat.tokenizer import Tokenizer
 from paceline.cluster.deployment import Deployment
@@ -17,7 +19,7 @@ from paceline.cluster.record import TokenChain
 from paceline.errors import RequestError, StartupError
 from paceline.kv.keys import chain_root
 from paceline.models.folder import read_generation_config
-from paceline.protocol import Sampling
+from paceline.protocol import Lexicon, Sampling
 
 _DEFAULTED = {"temperature", "top_p", "top_k", "min_p"} | {
     f"{kind}_penalty" for kind in ("presence", "frequency", "repetition")
@@ -48,22 +50,27 @@ class TextSide:
                 f"{where.replace('stop_token_ids', 'eos_token_id')}: {problem['msg']}"
             ) from error
         self.defaults = _sampling_fields(defaults)
-        self.end_tokens = defaults.stop_token_ids
+        known = [
+            it for it in dict.fromkeys(defaults.stop_token_ids) if 0 <= it < self.tokenizer.size
+        ]
+        self.lexicon = Lexicon(self.tokenizer.to_json(), known)
 
 
 class ServedModel:
     def __init__(self, text: TextSide, deployment: Deployment) -> None:
         facts = deployment.facts
         self.name, self.deployment, self.created = deployment.name, deployment, int(time.time())
-        self.tokenizer, self._text = text.tokenizer, text
+        self.tokenizer, self.template, self._text = text.tokenizer, text.template, text
+        self.grammars = GrammarChecker(text.lexicon)
         self.context, self.vocabulary = facts.max_model_len, facts.vocabulary
-        self._end_tokens = [token for token in text.end_tokens if 0 <= token < self.vocabulary]
+        self.end_tokens = [token for token in text.lexicon.end_tokens if token < self.vocabulary]
 
     def render(self, messages: list[ChatMessage], options: TemplateOptions) -> str:
         continuing, opening = options.continue_final_message, options.add_generation_prompt
-        return self._text.template.render(
+        return self.template.render(
             [message.for_template() for message in messages],
-            options.chat_template_kwargs,
+            [tool.for_template() for tool in options.shown_tools],
+            options.variables,
             not continuing if opening is None else opening,
             continuing,
         )
@@ -98,9 +105,13 @@ class ServedModel:
     def chain(self, tokens: "array[int]", tenant: str, salt: str | None) -> TokenChain:
         return TokenChain(chain_root(self.deployment.facts.fingerprint, tenant, salt), tokens)
 
-    def sampling(self, body: Generation, prompt_length: int, **logprobs: Any) -> Sampling:
+    def sampling(
+        self, body: Generation, prompt_length: int, clamp: bool = False, **extras: Any
+    ) -> Sampling:
+        """With `clamp`, a cap that the context has no room for is lowered instead of refused."""
+        room = max(1, self.context - prompt_length)
         caps = [cap for cap in (body.max_tokens, body.max_completion_tokens) if cap is not None]
-        max_tokens = min(caps, default=max(1, self.context - prompt_length))
+        max_tokens = min([*caps, room] if clamp else caps, default=room)
         if prompt_length + max_tokens > self.context:
             asked = f"the prompt has {prompt_length} tokens and the answer may take {max_tokens}"
             raise self._too_long(asked, "max_tokens" if caps else None)
@@ -109,14 +120,14 @@ class ServedModel:
             raise RequestError(message, param="min_tokens")
         self.tokenizer.check_tokens(list(body.logit_bias), self.vocabulary, "logit_bias")
         self.tokenizer.check_tokens(body.stop_token_ids, self.vocabulary, "stop_token_ids")
-        stop_tokens = frozenset(body.stop_token_ids + ([] if body.ignore_eos else self._end_tokens))
+        stop_tokens = frozenset(body.stop_token_ids + ([] if body.ignore_eos else self.end_tokens))
         return Sampling(
             max_tokens=max_tokens,
             seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
             logit_bias=body.logit_bias,
             min_tokens=body.min_tokens,
             stop_tokens=stop_tokens,
-            **self._text.defaults | _sampling_fields(body) | logprobs,
+            **self._text.defaults | _sampling_fields(body) | extras,
         )
 
     def _too_long(self, size: str, param: str | None) -> RequestError:

@@ -10,7 +10,7 @@ class StopFilter:
     def __init__(self, stops: Iterable[str], keep_stop: bool = False) -> None:
         self._stops, self._keep_stop = sorted(stops), keep_stop
         self._held = ""
-        self.stopped = False
+        self.stop: str | None = None  # that was found
 
     def feed(self, piece: str, armed: bool = True) -> str:
         """Return the text that is now safe to show. Unless `armed`, no stop can end here."""
@@ -22,7 +22,7 @@ class StopFilter:
             # The stop that ends first, since that is where generation would have ended.
             if matches := [(start + len(stop), start) for start, stop in starts if start >= 0]:
                 end, start = min(matches)
-                self._held, self.stopped = "", True
+                self._held, self.stop = "", text[start:end]
                 return text[: end if self._keep_stop else start]
         safe = next((i for i in range(len(text)) if self._begins_a_stop(text[i:])), len(text))
         self._held = text[safe:]

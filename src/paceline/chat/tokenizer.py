@@ -21,6 +21,7 @@ _FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 )
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies spell printable bytes as themselves, and the others from U+0100 on.
@@ -37,8 +38,9 @@ class Tokenizer:
         self._backend = backend = self.library.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
-        self._added = backend.get_added_tokens_decoder()
-        self.special_tokens = frozenset(key for key, token in self._added.items() if token.special)
+        added = backend.get_added_tokens_decoder()
+        self.special_tokens = frozenset(key for key, token in added.items() if token.special)
+        self.added_tokens: dict[str, int] = {token.content: key for key, token in added.items()}
         self.size: int = backend.get_vocab_size()
         self.longest_token = max(map(len, backend.get_vocab()))  # in characters, at most
         decode = backend.decoder.decode if backend.decoder else " ".join
@@ -55,6 +57,9 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._backend.decode_batch([list(tokens)], skip_special_tokens=False)[0]
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
 
     def piece(self, token: int) -> str:
         """The token as the vocabulary spells it. A model may have more rows than it has tokens."""
@@ -92,13 +97,14 @@ def _load(folder: Path) -> Any:
         raise StartupError(f"{folder} has no tokenizer.json")
     # The library reads only UTF-8 with no byte order mark, so it gets clean copies.
     with tempfile.TemporaryDirectory() as clean:
+        Path(clean, "additional_chat_templates").mkdir()
         for path in files:
             if path.suffix == ".json" and path.name not in _VOCABULARIES:
                 read_json(path)  # so that an error names the file
             if path.suffix == ".model":
                 shutil.copy(path, clean)
             else:
-                Path(clean, path.name).write_text(read_text(path), "utf-8")
+                Path(clean, path.relative_to(folder)).write_text(read_text(path), "utf-8")
         try:
             return AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
         except Exception as error:  # the library raises plain Exceptions

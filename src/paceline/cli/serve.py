@@ -73,6 +73,8 @@ def run_server(options: ServerOptions) -> None:
 
 
 async def _serve(options: ServerOptions) -> None:
+    stop_now = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop_now.set)
     listener = listen(options.host, options.port)
     access = Access(_keys(options, listener), options.allowed_origins)
     quota = Quota(options.max_queued, access.tenants)
@@ -81,24 +83,25 @@ async def _serve(options: ServerOptions) -> None:
     try:
         catalog = Catalog(deployment)
         server = HttpServer(create_app(catalog, access), options.certificate, options.private_key)
-        await _run_until_stopped(server, listener, catalog, options)
+        await _run_until_stopped(server, listener, catalog, options, stop_now)
     finally:
         deployment.close()
 
 
 async def _run_until_stopped(
-    server: HttpServer, listener: socket.socket, catalog: Catalog, options: ServerOptions
+    server: HttpServer,
+    listener: socket.socket,
+    catalog: Catalog,
+    options: ServerOptions,
+    stop_now: asyncio.Event,
 ) -> None:
-    loop, stop_now = asyncio.get_running_loop(), asyncio.Event()
-
     def drain() -> None:
         if server.should_exit:
             stop_now.set()
         log.info("Finishing the requests under way. Another signal stops at once.")
         server.should_exit = True
 
-    loop.add_signal_handler(signal.SIGINT, stop_now.set)
-    loop.add_signal_handler(signal.SIGTERM, drain)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, drain)
     http = asyncio.create_task(server.serve([listener]))
     model = asyncio.create_task(_run_model(catalog, options, listener.getsockname()[1]))
     tasks = [http, model, asyncio.create_task(stop_now.wait())]
@@ -121,18 +124,18 @@ async def _run_model(catalog: Catalog, options: ServerOptions, port: int) -> Non
             require_divisible(config, shape)
     held = _least_held(options) if deployment.launcher.is_local else 0
     folder = await asyncio.to_thread(locate, options.model, options.revision, held)
+    text = await asyncio.to_thread(TextSide, folder, options.chat_template)
     with (progress := LoadProgress()):
         deployment.on_progress = progress.show
 
         async def announce() -> None:
-            text = await asyncio.to_thread(TextSide, folder, options.chat_template)
             await deployment.loaded.wait()
             progress.stop()
             catalog.model = ServedModel(text, deployment)
             gc.freeze()
             _log_serving(options, port, deployment.facts)
 
-        await run_together(deployment.run(folder), announce())
+        await run_together(deployment.run(folder, text.lexicon), announce())
 
 
 def _launcher(options: ServerOptions) -> Launcher:

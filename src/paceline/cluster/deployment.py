@@ -21,7 +21,15 @@ from paceline.cluster.quota import Quota
 from paceline.cluster.replica import Replica
 from paceline.cluster.tasks import run_together
 from paceline.errors import RequestError, StartupError
-from paceline.protocol import HEARTBEAT_SECONDS, EngineOptions, Facts, Load, Network, Report
+from paceline.protocol import (
+    HEARTBEAT_SECONDS,
+    EngineOptions,
+    Facts,
+    Lexicon,
+    Load,
+    Network,
+    Report,
+)
 
 _DISK_GRACE_SECONDS = 3  # for the last blocks to be written
 
@@ -55,10 +63,10 @@ class Deployment:
     def can_answer(self) -> bool:
         return any(replica.state == "ready" for replica in self._replicas)
 
-    async def run(self, folder: Path) -> None:
+    async def run(self, folder: Path, lexicon: Lexicon) -> None:
         """Serve until cancelled. Raises StartupError if a replica fails its first start."""
         lives = [
-            it.run(folder, partial(self._order, it), self, self.metrics.restarts.inc)
+            it.run(folder, partial(self._order, it, lexicon), self, self.metrics.restarts.inc)
             for it in self._replicas
         ]
         await run_together(self._watch(), *lives)
@@ -97,7 +105,7 @@ class Deployment:
     def on_leave(self, member: Member) -> None:
         self.dispatcher.leave(member)
 
-    def _order(self, replica: Replica, rank: int, post: Post) -> Load:
+    def _order(self, replica: Replica, lexicon: Lexicon, rank: int, post: Post) -> Load:
         options = replace(
             self._engine,
             role=replica.role,
@@ -110,7 +118,7 @@ class Deployment:
             options = replace(options, max_model_len=self.facts.max_model_len)
         unix = self._layout.transport == "auto"
         network = Network(self._secret, post.host, unix, not (unix and self.launcher.is_local))
-        return Load(post.folder, options, network, self._layout.disk)
+        return Load(post.folder, options, network, self._layout.disk, None if rank else lexicon)
 
     async def _watch(self) -> NoReturn:
         while True:

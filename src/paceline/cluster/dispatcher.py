@@ -147,7 +147,7 @@ class Dispatcher:
             if len(attempts) > 1:
                 self._placer.end(attempts.pop(0))
         if output.error:
-            return self._fail(record, RequestError(output.error, status=500))
+            return self._fail(record, RequestError(output.error, status=output.error_status))
         self._metrics.note_output(record, len(output.tokens))
         record.output.extend(output.tokens)
         record.last_output = time.monotonic()

@@ -84,7 +84,7 @@ class Replica:
             "state": self.state,
             "tensor_parallel_size": self.shape.tp,
             "pipeline_parallel_size": self.shape.pp,
-            "pids": [post.pid for post in posts],
+            "pids": self._crew.pids if self._crew else [],
             "hosts": [post.host for post in posts],
             "threads": min((post.threads for post in posts), default=0),
             "restarts": self._restarts,

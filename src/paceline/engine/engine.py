@@ -94,7 +94,10 @@ class Engine:
         drawn = draw_tokens(self.stage.ops, logits, drawing) if drawing else []
         for sequence, (token, logprobs) in zip(drawing, drawn, strict=True):
             output = outputs[sequence]
-            if token < 0:
+            if sequence.guide and (problem := sequence.guide.error):
+                output.error = f"the schema or grammar can't be followed: {problem}"
+                output.error_status = 400
+            elif token < 0:
                 output.error = "the model's logits are not finite, so no token can be drawn"
             else:
                 output.tokens, output.logprobs = [token], logprobs

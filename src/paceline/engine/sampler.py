@@ -27,7 +27,8 @@ def draw_tokens(
     for sequence, row in rows.items():
         _adjust(logits, row, sequence)
     settings = np.array([_settings(sequence) for sequence in rows], np.float32)
-    tokens = ops.sample(logits, Draws(np.array(list(rows.values()), np.int32), settings))
+    masks = [guide.mask() if (guide := sequence.guide) else None for sequence in rows]
+    tokens = ops.sample(logits, Draws(np.array(list(rows.values()), np.int32), settings, masks))
     return [
         (token, [_report(distributions[sequence], token, sequence.sampling.logprobs or 0)])
         if sequence in distributions
@@ -73,5 +74,7 @@ def _adjust(logits: torch.Tensor, row: int, sequence: Sequence) -> None:
         output = torch.from_numpy(np.array(sequence.tokens[sequence.prompt_length :]))
         said, counts = output.unique(return_counts=True)
         logits[row, said] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-    if sequence.generated < sampling.min_tokens:
+    if sequence.generated < sampling.min_tokens and not (
+        sequence.guide and sequence.guide.is_complete
+    ):
         logits[row, list(sampling.stop_tokens)] = -torch.inf

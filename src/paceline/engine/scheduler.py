@@ -104,7 +104,7 @@ class Scheduler:
         for sequence in in_turns(self.waiting.values(), self.running.values()):
             if len(self.running) >= self._max_running or len(misfits) >= _MAX_MISFITS:
                 return
-            if sequence.awaited_key in coming:
+            if sequence.awaited_key in coming or not sequence.is_ready:
                 continue
             hit, names = self._look_up(sequence)
             if hit < sequence.reusable_blocks and sequence.keys[hit] in coming:

@@ -1,7 +1,9 @@
 """One choice of one request, as the engine sees it."""
 
 from array import array
+from concurrent.futures import Future
 
+from paceline.engine.guide import Guide
 from paceline.kv.keys import BLOCK_TOKENS, extend_keys
 from paceline.protocol import Finish, Logprobs, Submit
 
@@ -9,7 +11,8 @@ from paceline.protocol import Finish, Logprobs, Submit
 class Sequence:
     """It has known tokens and computed tokens, and each step narrows the gap."""
 
-    def __init__(self, request: Submit) -> None:
+    def __init__(self, request: Submit, guide: Future[Guide] | None = None) -> None:
+        self._guide = guide
         self.id, self.tenant, self.choice = request.id, request.tenant, request.choice
         self.sampling, self.prompt_length = request.sampling, request.prompt_length
         self.tokens = array("i", request.tokens)
@@ -26,6 +29,14 @@ class Sequence:
         extend_keys(self.keys, self.root, self.tokens)
         self.awaited_key: bytes | None = None  # of a block that another sequence is computing
         self.overtaken = 0
+
+    @property
+    def is_ready(self) -> bool:
+        return not self._guide or self._guide.done()
+
+    @property
+    def guide(self) -> Guide | None:
+        return self._guide.result() if self._guide else None
 
     @property
     def uncomputed(self) -> int:
@@ -55,6 +66,7 @@ class Sequence:
         self.alone = False
         self.tokens.append(token)
         extend_keys(self.keys, self.root, self.tokens)
-        if token in self.sampling.stop_tokens:
+        is_stop = token in self.sampling.stop_tokens
+        if guide.accept(token, is_stop) if (guide := self.guide) else is_stop:
             return "stop"
         return "length" if self.generated >= self.sampling.max_tokens else None

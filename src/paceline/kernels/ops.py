@@ -51,6 +51,8 @@ class Draws:
     rows: Int32s
     # [len(rows), 5]: temperature, min_p, top_k (0 for all), top_p, and a number in [0, 1).
     settings: NDArray[np.float32]
+    # By row: a bit for each token that may be picked, from the lowest. It may stop short.
+    masks: Sequence[bytes | None] = ()
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroupGloo
@@ -98,6 +99,12 @@ class ReferenceOps:
         return x[torch.tensor(batch.output_rows)]
 
     def sample(self, logits: Tensor, draws: Draws) -> list[int]:
+        for row, mask in zip(draws.rows.tolist(), draws.masks, strict=False):
+            if mask is not None:
+                bits = np.unpackbits(
+                    np.frombuffer(mask, np.uint8), count=logits.shape[1], bitorder="little"
+                )
+                logits[row, torch.from_numpy(bits == 0)] = -torch.inf
         return [
             _draw(logits[row].double(), *settings)
             for row, settings in zip(draws.rows.tolist(), draws.settings.tolist(), strict=True)

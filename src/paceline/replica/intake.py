@@ -4,9 +4,11 @@ Whatever goes wrong with a pull, the request goes on to the scheduler, and compu
 """
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
+from paceline.engine.guide import Guide
 from paceline.engine.scheduler import Scheduler
 from paceline.engine.sequence import Sequence
 from paceline.kv.groups import names_needed, resume_point
@@ -78,9 +80,9 @@ class Intake:
         if order.peer:
             self._pull(lease, missing, order.peer)
 
-    def submit(self, request: Submit) -> None:
+    def submit(self, request: Submit, guide: Future[Guide] | None = None) -> None:
         lease = self._renewed(request.id)
-        lease.sequence, lease.renew = Sequence(request), request.lease
+        lease.sequence, lease.renew = Sequence(request, guide), request.lease
         self._advance(request.id, lease)
 
     def cancel(self, attempt: int) -> None:

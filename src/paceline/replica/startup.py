@@ -13,7 +13,6 @@ from paceline.engine.engine import Engine
 from paceline.engine.loader import Ties, load_stage
 from paceline.engine.stage import Stage
 from paceline.errors import StartupError
-from paceline.kv.disk import Disk
 from paceline.kv.holder import Holder
 from paceline.protocol import Address, Facts, Heartbeat, Holding, Load, Loading, Network, Part
 from paceline.replica.board import Board
@@ -105,8 +104,7 @@ def _lead(
     engine.on_step = team.tell
     engine.warm_up()
     gc.freeze()
-    disk = Disk(Path(order.disk.folder), order.disk.size) if order.disk else None
-    Worker(link, engine, team, holdings, order.network, disk).run()
+    Worker(link, engine, team, holdings, order).run()
 
 
 def _follow(link: GatewayLink, board: Board, order: Load, stage: Stage, copier: Copier) -> NoReturn:

@@ -2,10 +2,12 @@
 
 import contextlib
 import time
+from pathlib import Path
 from queue import Empty
 from typing import NoReturn
 
 from paceline.engine.engine import Engine
+from paceline.engine.guide import Guides
 from paceline.kv.archiver import Archiver
 from paceline.kv.disk import Disk
 from paceline.kv.sources import DiskSource
@@ -16,7 +18,7 @@ from paceline.protocol import (
     Forget,
     Heartbeat,
     Holding,
-    Network,
+    Load,
     Pulled,
     Ready,
     Report,
@@ -40,12 +42,13 @@ class Worker:
         engine: Engine,
         team: Team,
         holdings: tuple[Holding, ...],
-        network: Network,
-        disk: Disk | None,
+        order: Load,
     ) -> None:
+        assert order.lexicon
+        network, self._guides = order.network, Guides(order.lexicon, link.inbox.put)
         self._link, self._engine, self._holdings = link, engine, holdings
         scheduler, source, self._archiver = engine.scheduler, None, None
-        if disk:
+        if disk := order.disk and Disk(Path(order.disk.folder), order.disk.size):
             source = DiskSource(disk, union(it.part for it in holdings), network)
             self._archiver = archiver = Archiver(disk, holdings, scheduler.pool.locate, network)
             link.before_exit = lambda: archiver.flush(FLUSH_SECONDS)
@@ -82,10 +85,10 @@ class Worker:
         match message:
             case Submit(alone=True):
                 self._link.send(Trial(message.id))
-                self._intake.submit(message)
+                self._intake.submit(message, self._guides.start(message))
                 self._link.send(Trial(None))
             case Submit():
-                self._intake.submit(message)
+                self._intake.submit(message, self._guides.start(message))
             case Fetch():
                 self._intake.fetch(message)
             case Cancel():

@@ -14,7 +14,6 @@ class Post:
 
     connection: socket.socket
     host: str
-    pid: int
     folder: str  # the model's, on its host
     threads: int
     budget: Budget
@@ -22,6 +21,10 @@ class Post:
 
 class Crew(Protocol):
     """The processes of one life of a replica."""
+
+    @property
+    def pids(self) -> list[int]:
+        """By rank, once all have been started."""
 
     async def assemble(self, folder: Path) -> list[Post]:
         """By rank. `folder` is the model's, on the gateway's host. It may raise StartupError."""

@@ -66,10 +66,13 @@ class _Crew:
             self.stop(0)
             raise StartupError(f"no process could be started: {error.strerror}") from error
 
+    @property
+    def pids(self) -> list[int]:
+        return self._processes.pids
+
     async def assemble(self, folder: Path) -> list[Post]:
         return [
-            Post(connection, LOOPBACK, pid, str(folder), self._threads, self._budget)
-            for connection, pid in zip(self._connections, self._processes.pids, strict=True)
+            Post(it, LOOPBACK, str(folder), self._threads, self._budget) for it in self._connections
         ]
 
     def stop(self, grace_seconds: float) -> list[int | None]:

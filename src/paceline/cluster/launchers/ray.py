@@ -154,6 +154,7 @@ class _Crew:
     def __init__(self, launcher: RayLauncher, replica: int) -> None:
         self._launcher, self._replica = launcher, replica
         self._shape = launcher.layout.replicas[replica][1]
+        self.pids: list[int] = []
         self._berths: list[_Berth] = []
         self._connections: list[socket.socket] = []
 
@@ -165,7 +166,9 @@ class _Crew:
             leader = self._berths[0]
             await launcher.answer(leader.actor.check_disk.remote(disk), leader.host, None)
         stages = [self._start_stage(it.actor, it.host, folder) for it in self._berths]
-        return [post for posts in await run_together(*stages) for post in posts]
+        started = await run_together(*stages)
+        self.pids = [pid for pids, _ in started for pid in pids]
+        return [post for _, posts in started for post in posts]
 
     def stop(self, grace_seconds: float) -> list[int | None]:
         for connection in self._connections:
@@ -182,7 +185,9 @@ class _Crew:
                 self._launcher.suspect(berth.host)
         return statuses
 
-    async def _start_stage(self, actor: Any, host: Host, folder: Path) -> list[Post]:
+    async def _start_stage(
+        self, actor: Any, host: Host, folder: Path
+    ) -> tuple[list[int], list[Post]]:
         launcher, tp, pp = self._launcher, self._shape.tp, self._shape.pp
         # A downloaded folder is named for its commit, which every host must use.
         is_folder = Path(launcher.model).expanduser().is_dir()
@@ -202,10 +207,7 @@ class _Crew:
         threads = launcher.layout.threads or max(1, cores)
         memory = min(site.memory, host.memory // launcher.stages[host.id])
         budget = Budget(memory, tp, 1 / pp, 1 / pp)
-        return [
-            Post(connection, host.address, pid, site.folder, threads, budget)
-            for connection, pid in zip(connections, pids, strict=True)
-        ]
+        return pids, [Post(it, host.address, site.folder, threads, budget) for it in connections]
 
 
 async def _await_room(needs: list[int], loud: bool = False) -> list[Host]:

@@ -17,6 +17,7 @@ from paceline.kernels.cpu.vector import (
     maximum,
     splat,
     where_at_least,
+    where_set,
 )
 
 SETTINGS = 5
@@ -30,6 +31,9 @@ class Sample(NamedTuple):
     vocabulary: int
     rows: I32
     settings: F32
+    masked: I32  # by draw
+    masks: I32  # [draws][mask_words]
+    mask_words: int
     tokens: I32
     spare: F32  # [threads][2][stride]
 
@@ -41,6 +45,12 @@ def sample(op: Sample, index: int, thread: int) -> None:
     weights = op.spare + 2 * thread * op.stride
     candidates, count = weights + op.stride, op.vocabulary
 
+    if op.masked[index]:
+        mask = op.masks + index * op.mask_words
+        for i in range(0, count, LANES):
+            store(
+                logits + i, where_set(mask[i // 32] >> i % 32, load(logits + i), splat(-math.inf))
+            )
     store(logits + count, splat(-math.inf))
     peaks = splat(-math.inf)
     for i in range(0, count, LANES):

@@ -77,6 +77,15 @@ def where_at_least(x: Vector, floor: Vector, then: Vector) -> Vector:
 
 
 @primitive
+def where_set(bits: int, then: Vector, otherwise: Vector) -> Vector:
+    """Chooses each lane by one of the lowest bits."""
+    lanes = emit().bitcast(
+        emit().trunc(bits, ir.IntType(LANES)), ir.VectorType(ir.IntType(1), LANES)
+    )
+    return Vector(emit().select(lanes, then.value, otherwise.value))
+
+
+@primitive
 def lanes_at_least(x: Vector, floor: Vector) -> int:
     """A bit for each lane where `x >= floor`."""
     reached = emit().fcmp_ordered(">=", x.value, floor.value)

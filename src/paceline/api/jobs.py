@@ -1,0 +1,113 @@
+"""Turns a request into a job that is ready to start."""
+
+from functools import partial
+
+from fastapi import Request
+
+from paceline.api.chat_schemas import ChatRequest
+from paceline.api.job import Job, Prompt
+from paceline.api.lanes import off_loop
+from paceline.api.markup import chat_markup, content_rule, thinking_limit, write_grammar
+from paceline.api.schemas import (
+    MAX_ECHOED_LOGPROBS,
+    MAX_PROMPT_TOKENS,
+    CompletionRequest,
+    Generation,
+)
+from paceline.api.served import ServedModel
+from paceline.chat.answer import TextOptions
+from paceline.chat.markup import Markup
+from paceline.errors import RequestError
+
+_MAX_GRAMMAR_COPIES_BYTES = 64 << 20  # each choice's replica is sent the grammar
+
+
+def find_model(request: Request, name: str | None) -> ServedModel:
+    return request.app.state.catalog.find(name)
+
+
+async def chat_job(request: Request, body: ChatRequest, clamp: bool = False) -> Job:
+    """With `clamp`, `max_tokens` is lowered to what the context has room for."""
+    model = find_model(request, body.model)
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
+
+    def prepare() -> tuple[list[Prompt], Markup]:
+        text, rule = model.render(body.messages, body), content_rule(body)
+        tokens = model.prompt_tokens(text, body.add_special_tokens, "messages")
+        markup = chat_markup(model, body, text, rule is not None)
+        sampling = model.sampling(
+            body,
+            len(tokens),
+            clamp,
+            logprobs=body.top_logprobs if body.logprobs else None,
+            grammar=write_grammar(model, markup, rule),
+            thinking_limit=thinking_limit(model, markup.thinking, body.thinking_token_budget),
+        )
+        return [
+            Prompt(model.chain(tokens, request.scope["tenant"], body.cache_salt), sampling)
+        ], markup
+
+    prompts, markup = await off_loop(request, model.deployment.quota, body.n, prepare)
+    return await _job(request, model, body, prompts, markup, not body.continue_final_message)
+
+
+async def completion_job(request: Request, body: CompletionRequest) -> Job:
+    model, echoed = find_model(request, body.model), body.logprobs if body.echo else None
+
+    def prepare_one(prompt: str | list[int], grammar: str | None) -> Prompt:
+        tokens = model.prompt_tokens(prompt, body.add_special_tokens, "prompt")
+        sampling = model.sampling(
+            body, len(tokens), logprobs=body.logprobs, prompt_logprobs=echoed, grammar=grammar
+        )
+        chain = model.chain(tokens, request.scope["tenant"], body.cache_salt)
+        if not body.echo:
+            return Prompt(chain, sampling)
+        text = prompt if isinstance(prompt, str) else model.tokenizer.decode(prompt)
+        return Prompt(chain, sampling, text)
+
+    def prepare() -> tuple[list[Prompt], Markup]:
+        rule = content_rule(body)
+        grammar = write_grammar(model, markup := Markup(is_enforced=rule is not None), rule)
+        return [prepare_one(prompt, grammar) for prompt in body.prompt], markup
+
+    choices = body.n * len(body.prompt)
+    prompts, markup = await off_loop(request, model.deployment.quota, choices, prepare)
+    if echoed is not None:
+        count = sum(len(prompt.chain.tokens) for prompt in prompts) * body.n * (1 + echoed)
+        if count > MAX_ECHOED_LOGPROBS:
+            message = f"echo would give {count} logprobs; the limit is {MAX_ECHOED_LOGPROBS}"
+            raise RequestError(message, param="logprobs")
+    return await _job(request, model, body, prompts, markup, starts_text=False)
+
+
+async def _job(
+    request: Request,
+    model: ServedModel,
+    body: Generation,
+    prompts: list[Prompt],
+    markup: Markup,
+    starts_text: bool,
+) -> Job:
+    tenant, grammar = request.scope["tenant"], prompts[0].sampling.grammar
+    text = TextOptions(
+        stops=body.stop,
+        keep_stop=body.include_stop_str_in_output,
+        skip_special=body.skip_special_tokens,
+        min_tokens=body.min_tokens,
+        starts_text=starts_text and not grammar,  # a grammar's first space is meant
+        end_tokens=model.end_tokens,
+        markup=markup,
+    )
+    if (total := body.n * sum(len(prompt.chain.tokens) for prompt in prompts)) > MAX_PROMPT_TOKENS:
+        message = f"the choices have {total} prompt tokens in all; the limit is {MAX_PROMPT_TOKENS}"
+        raise RequestError(message, param="n")
+    if grammar and len(grammar) * body.n * len(prompts) > _MAX_GRAMMAR_COPIES_BYTES:
+        limit = f"{_MAX_GRAMMAR_COPIES_BYTES >> 20} MiB"
+        raise RequestError(f"the grammar's size times the choices is over {limit}", param="n")
+    if grammar and not model.grammars.has_passed(grammar, tenant):
+        fields = "response_format", "structured_outputs"
+        param = next((it for it in fields if getattr(body, it)), "tools")
+        check = partial(model.grammars.check, grammar, tenant, param)
+        await off_loop(request, model.deployment.quota, 1, check, lane="grammar")
+    return Job(model, prompts, body.n, text, tenant)

@@ -1,0 +1,186 @@
+"""Anthropic's Messages API, translated to a chat."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BeforeValidator, Field
+
+from paceline.api.chat_schemas import (
+    MAX_TOOLS,
+    ChatRequest,
+    Content,
+    Effort,
+    TextPart,
+    ToolChoice,
+    ToolName,
+    few_parts,
+    text_as,
+)
+from paceline.api.errors import translated
+from paceline.api.jobs import chat_job, find_model
+from paceline.api.lanes import off_loop
+from paceline.api.messages_format import MessagesFormat
+from paceline.api.reply import Reply, json_response
+from paceline.api.schemas import ANY, Body, JsonObject
+from paceline.chat.tool_formats import Json
+
+router = APIRouter()
+
+
+class ThinkingBlock(Body):
+    harmless = {"signature": ANY, "cache_control": ANY}
+
+    type: Literal["thinking"]
+    thinking: str
+
+
+class ToolUseBlock(Body):
+    harmless = {"cache_control": ANY, "caller": ({"type": "direct"},)}
+
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: JsonObject
+
+
+class ToolResultBlock(Body):
+    harmless = {"cache_control": ANY}
+
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Content = []
+    is_error: bool = False
+
+    def as_chat(self) -> Json:
+        text = "Error: " * self.is_error + "\n".join(part.text for part in self.content)
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+
+
+Block = Annotated[
+    TextPart | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")
+]
+
+
+class Message(Body):
+    role: Literal["user", "assistant", "system"]
+    content: Annotated[
+        list[Block],
+        Field(fail_fast=True),
+        BeforeValidator(text_as("text"), json_schema_input_type=str | list[Block]),
+    ]
+
+    def as_chat(self) -> list[Json]:
+        blocks = self.content
+        results = [it.as_chat() for it in blocks if isinstance(it, ToolResultBlock)]
+        own = {
+            "role": self.role,
+            "content": [it for it in blocks if isinstance(it, TextPart)],
+            "reasoning": "\n".join(it.thinking for it in blocks if isinstance(it, ThinkingBlock)),
+            "tool_calls": [
+                {"id": it.id, "function": {"name": it.name, "arguments": it.input}}
+                for it in blocks
+                if isinstance(it, ToolUseBlock)
+            ],
+        }
+        return results if results and len(results) == len(blocks) else [*results, own]
+
+
+class MessagesTool(Body):
+    harmless = {"cache_control": ANY, "eager_input_streaming": ANY, "defer_loading": (False,)}
+
+    type: Literal["custom"] = "custom"
+    name: ToolName
+    description: str = ""
+    input_schema: JsonObject
+    strict: bool = False
+
+    def as_chat(self) -> Json:
+        function = self.model_dump(include={"name", "description", "strict"})
+        return {"type": "function", "function": function | {"parameters": self.input_schema}}
+
+
+class MessagesToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def as_chat(self) -> ToolChoice:
+        if self.type == "tool":
+            return ToolChoice(mode="required", names=[self.name], once=True)
+        mode: Literal["auto", "required", "none"] = "required" if self.type == "any" else self.type
+        return ToolChoice(mode=mode, once=self.disable_parallel_tool_use)
+
+
+class ThinkingOptions(Body):
+    harmless = {"display": ("summarized",)}
+
+    type: Literal["enabled", "adaptive", "disabled"] = "disabled"
+    budget_tokens: int | None = Field(default=None, ge=0, lt=2**31)
+
+
+class OutputFormat(Body):
+    type: Literal["json_schema"]
+    schema_: JsonObject = Field(alias="schema")
+
+
+class OutputConfig(Body):
+    effort: Effort | None = None
+    format: OutputFormat | None = None
+
+
+class CountRequest(Body):
+    harmless = dict.fromkeys(["metadata", "service_tier", "cache_control", "speed"], ANY)
+
+    model: str | None = None
+    messages: Annotated[
+        list[Message], Field(min_length=1, fail_fast=True), BeforeValidator(few_parts)
+    ]
+    system: Annotated[Content, BeforeValidator(few_parts)] = []
+    tools: list[MessagesTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: MessagesToolChoice = MessagesToolChoice()
+    thinking: ThinkingOptions = ThinkingOptions()
+    output_config: OutputConfig = OutputConfig()
+
+    def as_chat(self, **generation: object) -> ChatRequest:
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        form, last = self.output_config.format, self.messages[-1]
+        chat = {
+            "model": self.model,
+            "messages": system + [it for message in self.messages for it in message.as_chat()],
+            "continue_final_message": last.role == "assistant",
+            "tools": [tool.as_chat() for tool in self.tools],
+            "tool_choice": self.tool_choice.as_chat(),
+            "chat_template_kwargs": {"enable_thinking": self.thinking.type != "disabled"},
+            "reasoning_effort": self.output_config.effort,
+            "thinking_token_budget": self.thinking.budget_tokens,
+            "structured_outputs": form and {"json": form.schema_},
+        }
+        return translated(ChatRequest, chat | generation)
+
+
+class MessagesRequest(CountRequest):
+    max_tokens: int = Field(ge=0)
+    stop_sequences: list[str] = Field([], fail_fast=True)
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+
+
+@router.post("/v1/messages")
+async def create_message(body: MessagesRequest, request: Request) -> Response:
+    sampling = body.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"})
+    # Clients must give max_tokens, and often give more than a small context holds.
+    job = await chat_job(request, body.as_chat(stop=body.stop_sequences, **sampling), clamp=True)
+    return Reply(job, MessagesFormat(job, body.max_tokens), body.stream)
+
+
+@router.post("/v1/messages/count_tokens")
+async def count_tokens(body: CountRequest, request: Request) -> Response:
+    model, chat = find_model(request, body.model), body.as_chat()
+
+    def answer() -> Response:
+        tokens = model.encode(model.render(chat.messages, chat), False, "messages")
+        return json_response({"input_tokens": len(tokens)})
+
+    return await off_loop(request, model.deployment.quota, 1, answer)

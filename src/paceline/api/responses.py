@@ -1,0 +1,206 @@
+"""OpenAI's Responses API, translated to a chat. Nothing is stored between requests."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+
+from paceline.api.chat_schemas import MAX_TOOLS, ChatRequest, Effort, Function, few_parts, text_as
+from paceline.api.errors import translated
+from paceline.api.jobs import chat_job
+from paceline.api.reply import Reply
+from paceline.api.responses_format import ResponsesFormat
+from paceline.api.schemas import ANY, Body, Generation, JsonObject
+from paceline.chat.tool_formats import Json
+from paceline.errors import RequestError
+
+router = APIRouter()
+_BOOKKEEPING = dict.fromkeys(["id", "status"], ANY)
+
+
+class Text(Body):
+    harmless = dict.fromkeys(["annotations", "logprobs", "parsed", "prompt_cache_breakpoint"], ANY)
+
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
+    text: str
+
+
+Texts = Annotated[
+    list[Text],
+    Field(fail_fast=True),
+    BeforeValidator(text_as("input_text"), json_schema_input_type=str | list[Text]),
+]
+
+
+class MessageItem(Body):
+    harmless = _BOOKKEEPING | {"phase": ANY}
+
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Texts
+
+
+class ReasoningItem(Body):
+    harmless = _BOOKKEEPING | {"encrypted_content": ANY}
+
+    type: Literal["reasoning"]
+    content: Texts = []
+    summary: Texts = []
+
+
+class CallItem(Body):
+    harmless = _BOOKKEEPING | {
+        "parsed_arguments": ANY,
+        "async": (False,),
+        "caller": ({"type": "direct"},),
+    }
+
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+
+
+class OutputItem(Body):
+    harmless = _BOOKKEEPING | {"name": ANY, "caller": ({"type": "direct"},)}
+
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Texts
+
+
+Item = Annotated[
+    Annotated[MessageItem, Tag("message")]
+    | Annotated[ReasoningItem, Tag("reasoning")]
+    | Annotated[CallItem, Tag("function_call")]
+    | Annotated[OutputItem, Tag("function_call_output")],
+    Discriminator(
+        lambda it: str(it.get("type") or "message") if isinstance(it, dict) else "message"
+    ),
+]
+
+
+def _as_items(given: object) -> object:
+    return [{"role": "user", "content": given}] if isinstance(given, str) else few_parts(given)
+
+
+class _OfFunctionType(Body):
+    type: Literal["function"]  # as a base it is checked first, so that errors name a hosted tool
+
+
+class FunctionTool(Function, _OfFunctionType):
+    harmless = {"async": (False,), "defer_loading": (False,), "output_schema": ANY}
+
+
+class TextFormat(Body):
+    harmless = {"description": ANY}
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str | None = None
+    schema_: JsonObject | None = Field(default=None, alias="schema")
+    strict: bool | None = None
+
+
+class TextOptions(Body):
+    harmless = {"verbosity": ("medium",)}
+
+    format: TextFormat = TextFormat()
+
+
+class ReasoningOptions(Body):
+    harmless = {"summary": ANY, "generate_summary": ANY}  # the reasoning comes whole
+
+    effort: Effort | None = None
+
+
+class ResponsesRequest(Body):
+    harmless = Generation.harmless | {
+        "background": (False,),
+        "include": ([], ["reasoning.encrypted_content"]),
+        "stream_options": ANY,
+        "top_logprobs": (0,),
+        "truncation": ("disabled",),
+    }
+
+    model: str | None = None
+    input: Annotated[
+        list[Item],
+        Field(min_length=1, fail_fast=True),
+        BeforeValidator(_as_items, json_schema_input_type=str | list[Item]),
+    ]
+    instructions: str | None = None
+    max_output_tokens: int | None = Field(default=None, ge=0)
+    tools: list[FunctionTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: str | JsonObject = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    cache_salt: str | None = None
+    chat_template_kwargs: Json = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_stored_state(cls, body: object) -> object:
+        for name in ("previous_response_id", "conversation"):
+            if isinstance(body, dict) and body.get(name):
+                message = f"{name} needs stored responses, and none are: send the whole input"
+                raise RequestError(message, code="unsupported_parameter", param=name)
+        return body
+
+    def as_chat(self) -> ChatRequest:
+        form = self.text.format
+        schema = None if form.schema_ is None else {"schema": form.schema_}
+        chat = self.model_dump(include=ChatRequest.model_fields.keys() - {"tools"}) | {
+            "messages": self._messages(),
+            "max_tokens": self.max_output_tokens,
+            "tools": [
+                {"type": it.type, "function": it.model_dump(exclude={"type"})} for it in self.tools
+            ],
+            "response_format": {"type": form.type, "json_schema": schema},
+            "reasoning_effort": self.reasoning.effort,
+        }
+        return translated(ChatRequest, chat)
+
+    def _messages(self) -> list[Json]:
+        """An assistant's reasoning, text and calls are separate items, but one message."""
+        messages: list[Json] = []
+        if self.instructions:
+            messages.append({"role": "system", "content": self.instructions})
+        for item in self.input:
+            if isinstance(item, OutputItem):
+                content = _parts(item.output)
+                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+                continue
+            if isinstance(item, MessageItem) and item.role != "assistant":
+                messages.append({"role": item.role, "content": _parts(item.content)})
+                continue
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": [], "tool_calls": []})
+            if isinstance(item, CallItem):
+                function = {"name": item.name, "arguments": item.arguments}
+                messages[-1]["tool_calls"].append({"id": item.call_id, "function": function})
+            elif isinstance(item, ReasoningItem):
+                messages[-1]["reasoning"] = "\n".join(
+                    it.text for it in item.content or item.summary
+                )
+            else:
+                messages[-1]["content"] += _parts(item.content)
+        return messages
+
+
+def _parts(texts: list[Text]) -> list[Json]:
+    return [{"type": "text", "text": it.text} for it in texts]
+
+
+@router.post("/v1/responses")
+async def create_response(body: ResponsesRequest, request: Request) -> Response:
+    job = await chat_job(request, body.as_chat())
+    echoed = {"instructions", "max_output_tokens", "parallel_tool_calls", "reasoning", "text"}
+    echoed |= {"temperature", "top_p", "tools", "tool_choice"}
+    settings = body.model_dump(include=echoed, by_alias=True, exclude_none=True)
+    return Reply(job, ResponsesFormat(job, settings), body.stream)

@@ -1,0 +1,112 @@
+"""Tries grammars in processes of their own, since a hostile one can crash or hang the compiler.
+
+One small process holds the tokenizer, and forks for each. Replicas get only those that pass.
+"""
+
+import os
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from typing import NoReturn
+
+from llguidance import LLTokenizer
+
+from paceline.channel import Channel
+from paceline.errors import RequestError
+from paceline.kv.keys import digest
+from paceline.matchers import load_lexicon, new_matcher, problem_of
+from paceline.protocol import Lexicon, Message
+
+MAX_COMPILE_SECONDS = 2
+_MAX_MEMORY = 2 << 30
+_STACK_BYTES = 1 << 20  # a fraction of a replica's, so that what passes has room to spare there
+_REMEMBERED = 4096
+
+
+class _Text(Message):
+    text: str
+
+
+class GrammarChecker:
+    def __init__(self, lexicon: Lexicon) -> None:
+        self._lexicon, self._lock = lexicon, threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._passed: dict[bytes, None] = {}
+
+    def has_passed(self, grammar: str, tenant: str) -> bool:
+        return digest(tenant, grammar) in self._passed
+
+    def check(self, grammar: str, tenant: str, param: str) -> None:
+        """This blocks, and any threads may call it."""
+        if self.has_passed(grammar, tenant):
+            return
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs, self._lock:
+                socket.send_fds(self._forker(), [b"!"], [theirs.fileno()])
+            try:
+                channel = Channel(ours, _Text)
+                channel.send(_Text(grammar))
+                problem = channel.receive().text
+            except OSError:
+                problem = (
+                    f"it is nested too deeply, or takes over {MAX_COMPILE_SECONDS} s to compile"
+                )
+        if problem:
+            raise RequestError(f"the schema or grammar can't be used: {problem}", param=param)
+        with self._lock:
+            self._passed[digest(tenant, grammar)] = None
+            if len(self._passed) > _REMEMBERED:
+                del self._passed[next(iter(self._passed))]
+
+    def _forker(self) -> socket.socket:
+        if not self._process or self._process.poll() is not None:
+            self._socket, theirs = socket.socketpair()
+            with theirs:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__],
+                    stdin=theirs.fileno(),
+                    stderr=subprocess.DEVNULL,  # the compiler's panics, which quote users' schemas
+                    process_group=0,
+                )
+            Channel(self._socket, Lexicon).send(self._lexicon)
+        return self._socket
+
+
+def _fork_for_each(gateway: socket.socket) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    threading.stack_size(_STACK_BYTES)
+    tokenizer = load_lexicon(Channel(gateway, Lexicon).receive())
+    while files := socket.recv_fds(gateway, 1, 1)[1]:
+        with socket.socket(fileno=files[0]) as asker:
+            if not os.fork():
+                _answer(Channel(asker, _Text), tokenizer)
+
+
+def _answer(asker: Channel, tokenizer: LLTokenizer | None) -> NoReturn:
+    def work() -> None:
+        asker.send(_Text(_problem(asker.receive().text, tokenizer)))
+
+    try:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_CPU, (MAX_COMPILE_SECONDS,) * 2)
+        resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY,) * 2)
+        (thread := threading.Thread(target=work)).start()
+        thread.join()
+    finally:
+        os._exit(0)
+
+
+def _problem(grammar: str, tokenizer: LLTokenizer | None) -> str:
+    if not tokenizer:
+        return "llguidance can't read this model's tokenizer"
+    matcher = new_matcher(tokenizer, grammar)
+    matcher.compute_bitmask()
+    return problem_of(matcher)
+
+
+if __name__ == "__main__":
+    _fork_for_each(socket.socket(fileno=0))
