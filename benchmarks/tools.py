@@ -1,10 +1,11 @@
-"""Counts what agents that share tool definitions compute in later turns, beyond their new tokens."""
+"""Counts the old tokens that agents with the same tools compute again in later turns."""
 
 import argparse
 import asyncio
 import signal
+import statistics
 import sys
-import time
+from itertools import pairwise
 
 from client import SAMPLED, Client
 from servers import Server
@@ -33,24 +34,17 @@ TOOLS = [
 
 
 async def converse(client):
-    """Each turn's seconds, and for later turns the old tokens that were computed again."""
-    messages, known, turns = [{"role": "user", "content": client.text(48)}], 0, []
-    asked = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, **SAMPLED}
+    """Each turn's usage."""
+    messages, turns = [{"role": "user", "content": client.text(48)}], []
+    body = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, **SAMPLED}
     for _ in range(TURNS):
-        body, started = asked | {"messages": messages}, time.perf_counter()
-        async with client.http.post(
-            "/v1/chat/completions", json=body, raise_for_status=True
-        ) as reply:
+        asking = client.http.post("/v1/chat/completions", json=body | {"messages": messages})
+        async with asking as reply:
             answer = await reply.json()
-        usage, message = answer["usage"], answer["choices"][0]["message"]
-        turns.append(
-            (time.perf_counter() - started, known - usage["prompt_tokens_details"]["cached_tokens"])
-        )
-        known, (call,) = usage["total_tokens"], message["tool_calls"]
-        messages += [
-            message,
-            {"role": "tool", "tool_call_id": call["id"], "content": client.text(48)},
-        ]
+        turns.append(answer["usage"])
+        (call,) = (message := answer["choices"][0]["message"])["tool_calls"]
+        result = {"role": "tool", "tool_call_id": call["id"], "content": client.text(48)}
+        messages += [message, result]
     return turns
 
 
@@ -62,12 +56,14 @@ async def measure(model, flags):
             agents = await asyncio.gather(*(converse(client) for _ in range(AGENTS)))
     finally:
         server.signal(signal.SIGKILL)
-    again = sorted(tokens for turns in agents for _, tokens in turns[1:])
-    print(f"{flags or 'one replica'}: tokens computed again in {len(again)} later turns: {again}")
-    print(
-        "seconds a turn:",
-        *(f"{max(it for it, _ in turn):.1f}" for turn in zip(*agents, strict=True)),
-    )
+    for old, field in [("prompt", "prompt_tokens"), ("prompt and answer", "total_tokens")]:
+        again = [
+            max(0, before[field] - turn["prompt_tokens_details"]["cached_tokens"])
+            for turns in agents
+            for before, turn in pairwise(turns)
+        ]
+        figures = f"median {statistics.median(again)}, at most {max(again)}"
+        print(f"{flags or 'one replica'}: tokens of the last {old} computed again: {figures}")
 
 
 def main():

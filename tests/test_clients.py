@@ -125,7 +125,7 @@ def test_an_agents_later_turn_computes_at_most_a_block_beyond_its_new_tokens(ser
             model="m", messages=messages, tools=tools, tool_choice="required", temperature=0
         )
         assert answer.usage.prompt_tokens_details.cached_tokens >= known - 32
-        known, message = answer.usage.total_tokens, answer.choices[0].message
+        known, message = answer.usage.prompt_tokens, answer.choices[0].message
         results = (
             {"role": "tool", "tool_call_id": it.id, "content": "9"} for it in message.tool_calls
         )

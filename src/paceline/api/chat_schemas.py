@@ -28,7 +28,9 @@ def few_parts(messages: object) -> object:
     lists, count = [messages] if isinstance(messages, list) else [], 0
     for parts in lists:
         if (count := count + len(parts)) > 2 * MAX_PARTS or len(parts) > MAX_PARTS:
-            raise ValueError(f"it may have at most {MAX_PARTS} messages, and as many parts in all")
+            raise ValueError(
+                f"it may have at most {MAX_PARTS} messages, and {2 * MAX_PARTS} with their parts"
+            )
         fields = (it.get(key) for it in parts if isinstance(it, dict) for key in _NESTING)
         lists += [it for it in fields if isinstance(it, list)]
     return messages
