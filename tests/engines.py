@@ -3,13 +3,20 @@
 import contextlib
 import random
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 
 import tiny
+import torch
+from torch.distributed import HashStore, ProcessGroupGloo
 
 from paceline.engine.engine import Engine
 from paceline.engine.loader import Ties, load_stage
 from paceline.engine.sequence import Sequence
-from paceline.protocol import EngineOptions, Output, Sampling, Submit
+from paceline.kernels.reference import ReferenceOps
+from paceline.kv.holder import Holder
+from paceline.kv.reader import Reader
+from paceline.memory import anonymous_file
+from paceline.protocol import EngineOptions, Move, Network, Output, Sampling, Shape, Submit
 
 
 def load_engine(folder, options, ops=None):
@@ -23,6 +30,46 @@ def cpu_engine(folder, **options):
         yield engine
     finally:
         engine.stage.ops.close()
+
+
+def gloo(store, rank, size):
+    options = ProcessGroupGloo._Options()
+    options._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    return ProcessGroupGloo(store, rank, size, options)
+
+
+@contextlib.contextmanager
+def parallel_engine(folder, tp, back_end="cpu", **options):
+    """Each rank on a thread."""
+    exchange, store = anonymous_file("exchange"), HashStore()
+
+    def load(rank):
+        ops = None if back_end == "cpu" else ReferenceOps(torch.float32, gloo(store, rank, tp))
+        own = EngineOptions(shape=Shape(tp), rank=rank, kv_cache_bytes=1 << 26, **options)
+        return *load_stage(folder, own, Ties(exchange_file=exchange), ops), own
+
+    def follow(step):
+        for stage in engine.stages[1:]:
+            stage.expect(step)
+            threads[stage].submit(stage.run)
+
+    with ThreadPoolExecutor(tp) as pool:
+        ranks = list(pool.map(load, range(tp)))
+    engine = Engine(*ranks[0])
+    engine.stages, engine.on_step = [stage for stage, _, _ in ranks], follow
+    with contextlib.ExitStack() as stack:
+        threads = {it: stack.enter_context(ThreadPoolExecutor(1)) for it in engine.stages[1:]}
+        yield engine
+
+
+def pull_everything(source, engine):
+    """From an engine of one rank, into one of several."""
+    network, theirs, ours = Network(b"secret"), source.scheduler.pool, engine.scheduler.pool
+    holdings = [Holder(source.stage.store, network).holding]
+    moves = {name: Move(name[0], block, ours.allocate()) for name, block in theirs._blocks.items()}
+    for stage in engine.stages:
+        assert all(Reader(holdings, stage.store, network).copy(list(moves.values()), 60))
+    ours.release([ours.publish(move.destination, name) for name, move in moves.items()])
 
 
 def random_prompt(length, seed=0):

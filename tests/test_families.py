@@ -7,7 +7,15 @@ import pytest
 import tiny
 import torch
 import transformers
-from engines import cpu_engine, load_engine, random_prompt, request, run
+from engines import (
+    cpu_engine,
+    load_engine,
+    parallel_engine,
+    pull_everything,
+    random_prompt,
+    request,
+    run,
+)
 from servers import SMOL_135M, SMOL_360M
 
 from paceline.kernels.reference import ReferenceOps
@@ -21,6 +29,10 @@ def rope(kind, **parameters):
 
 ORIGINAL = {"original_max_position_embeddings": 256}
 SOME_WINDOWS = {"use_sliding_window": True, "sliding_window": 40, "num_hidden_layers": 5}
+GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
 MODELS = {
     "llama": {"shard": "100KB"},
     "llama, tied and biased": {
@@ -43,6 +55,18 @@ MODELS = {
     "qwen2, yarn": {"family": "qwen2", **rope("yarn", factor=4.0, **ORIGINAL)},
     "qwen2, some windows": {"family": "qwen2", "max_window_layers": 2, **SOME_WINDOWS},
     "qwen3": {"family": "qwen3", "head_dim": 128},
+    "gemma2": {"family": "gemma2", "head_dim": 24, "sliding_window": 40, "num_hidden_layers": 3}
+    | {"query_pre_attn_scalar": 9, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3": {"family": "gemma3_text", "head_dim": 32, "sliding_window": 40}
+    | {"num_hidden_layers": 7, "query_pre_attn_scalar": 32, "rope_parameters": GEMMA3_ROPE},
+    "phi3": {"family": "phi3", "sliding_window": 70, "pad_token_id": 0},
+    "phi3, partial rotary": {
+        "family": "phi3",
+        "pad_token_id": 0,
+        **rope("default", partial_rotary_factor=0.75),
+    },
+    "glm": {"family": "glm", "head_dim": 24, "pad_token_id": 0},
+    "glm4": {"family": "glm4", "head_dim": 128, "pad_token_id": 0},
 }
 PROMPT = random_prompt(400)
 
@@ -67,11 +91,34 @@ def assert_matches(folder, engine, tolerance=2e-4):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_tiny_model_matches_on_both_back_ends(name, tmp_path):
+def test_a_tiny_model_matches_in_chunks_cached_pulled_and_at_tp_2(name, tmp_path):
     folder = tiny.save_random(tmp_path, **MODELS[name])
-    with cpu_engine(folder) as engine:
-        assert_matches(folder, engine)
     assert_matches(folder, load_engine(folder, EngineOptions(), ops=ReferenceOps(torch.float32)))
+    asked = request(0, PROMPT, 8, root=b"cold", temperature=0, logprobs=0)
+    with cpu_engine(folder) as engine, parallel_engine(folder, 2) as pair:
+        assert_matches(folder, engine)
+        assert_matches(folder, pair)
+        (cold,), (cached,) = run(engine, [asked], 37), run(engine, [asked])
+        pull_everything(engine, pair)
+        (pulled,) = run(pair, [asked])
+    assert [it.cached_tokens for it in (cold, cached, pulled)] == [0, 384, 384]
+    assert (cached.tokens, cached.logprobs, pulled.tokens) == (
+        cold.tokens,
+        cold.logprobs,
+        cold.tokens,
+    )
+    scores = [[it.chosen for it in result.logprobs] for result in (pulled, cold)]
+    assert scores[0] == pytest.approx(scores[1], abs=2e-4)
+
+
+@pytest.mark.parametrize(("asked", "original"), [(None, 512), (1024, 256)])
+def test_longrope_takes_its_frequencies_from_the_context(asked, original, tmp_path):
+    factors = {"short_factor": [1.1] * 8, "long_factor": [float(it) for it in range(1, 9)]}
+    settings = rope("longrope", **factors) | {"original_max_position_embeddings": original}
+    folder = tiny.save_random(tmp_path, "phi3", pad_token_id=0, **settings)
+    with cpu_engine(folder, max_model_len=asked) as engine:
+        assert engine.facts.max_model_len == (asked or original)
+        assert_matches(folder, engine)
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,15 @@
 """How a model is divided, and that its shards compute the whole."""
 
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import tiny
-import torch
-from engines import cpu_engine, random_prompt, request, run
+from engines import cpu_engine, parallel_engine, random_prompt, request, run
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.distributed import HashStore, ProcessGroupGloo
 
-from paceline.engine.engine import Engine
 from paceline.engine.loader import Ties, load_stage
 from paceline.errors import StartupError
-from paceline.kernels.reference import ReferenceOps
-from paceline.memory import anonymous_file
 from paceline.models.architecture import Architecture
 from paceline.models.sharding import shards
 from paceline.protocol import EngineOptions, Shape
@@ -47,12 +41,6 @@ def test_shards_cover_the_model_once(kv_heads, group, layers, tp, pp, intermedia
         assert it.vocabulary.start % 64 == 0
 
 
-def gloo(store, rank, size):
-    options = ProcessGroupGloo._Options()
-    options._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    return ProcessGroupGloo(store, rank, size, options)
-
-
 @pytest.mark.parametrize("back_end", ["cpu", "reference"])
 @pytest.mark.parametrize(
     ("tp", "settings"),
@@ -63,27 +51,9 @@ def gloo(store, rank, size):
     ],
 )
 def test_ranks_together_compute_what_one_does(tmp_path, back_end, tp, settings):
-    folder, exchange, store = (
-        tiny.save_random(tmp_path, **settings),
-        anonymous_file("x"),
-        HashStore(),
-    )
+    folder = tiny.save_random(tmp_path, **settings)
     asked = request(0, random_prompt(70), 3, temperature=0, prompt_logprobs=0)
-
-    def load(rank):
-        ops = None if back_end == "cpu" else ReferenceOps(torch.float32, gloo(store, rank, tp))
-        options = EngineOptions(shape=Shape(tp), rank=rank, kv_cache_bytes=1 << 22)
-        return *load_stage(folder, options, Ties(exchange_file=exchange), ops), options
-
-    def follow(step):
-        for stage, _, _ in followers:
-            stage.expect(step)
-            pool.submit(stage.run)
-
-    with ThreadPoolExecutor(tp) as pool:
-        leader, *followers = pool.map(load, range(tp))
-        engine = Engine(*leader)
-        engine.on_step = follow
+    with parallel_engine(folder, tp, back_end) as engine:
         (ours,) = run(engine, [asked], 48)
     with cpu_engine(folder) as whole:
         (theirs,) = run(whole, [asked])

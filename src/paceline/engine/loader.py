@@ -25,6 +25,7 @@ from paceline.memory import anonymous_file
 from paceline.models.config import read_model
 from paceline.models.decoder import Decoder
 from paceline.models.digests import file_digest
+from paceline.models.shard_loader import ShardLoader
 from paceline.models.sharding import shards
 from paceline.models.weights import Weights
 from paceline.protocol import Budget, EngineOptions, Facts
@@ -49,7 +50,7 @@ def load_stage(
     folder: Path, options: EngineOptions, ties: Ties, ops: Ops | None = None
 ) -> tuple[Stage, Facts]:
     """Load onto the CPU back end, unless other `ops` are given."""
-    model, rotary = read_model(folder)
+    model, rotaries = read_model(folder, options.max_model_len)
     every_shard, groups = shards(model, options.shape), LayerGroups(model.windows)
     weights = Weights(folder, ties.on_progress)
     dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
@@ -59,7 +60,8 @@ def load_stage(
     parts = [groups.part(it.layers, it.kv_heads, token_bytes) for it in every_shard]
     stride = sum(map(stride_of, parts))
     blocks = ties.least(min(_MAX_BLOCKS, _pool_bytes(options, weight_bytes) // stride))
-    context = _fit_context(options.max_model_len, rotary.max_positions, groups, blocks, stride)
+    trained = max(rotary.max_positions for rotary in rotaries)
+    context = _fit_context(options.max_model_len, trained, groups, blocks, stride)
 
     store = BlockStore(anonymous_file("kv"), blocks, parts[options.rank])
     cache = KVCache(store.memory, blocks, store.stride, BLOCK_TOKENS)
@@ -67,9 +69,9 @@ def load_stage(
     with shared as space, ThreadPoolExecutor(1) as background:
         digests = background.map(file_digest, weights.files)
         ops = ops or _cpu_ops(dtype, options, space, ties.exchange_file)
-        decoder = Decoder(model, shard, weights, ops, rotary.table(context), cache, groups)
+        decoder = Decoder(ShardLoader(model, shard, weights, ops), rotaries, context, cache, groups)
         identity = digest(
-            list(digests), model, rotary, str(dtype), BLOCK_TOKENS, __version__, ops.version
+            list(digests), model, rotaries, str(dtype), BLOCK_TOKENS, __version__, ops.version
         )
         fingerprint = digest(identity, ops.rounding)
         shared.seal(fingerprint)

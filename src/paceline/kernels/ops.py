@@ -9,7 +9,7 @@ Under tensor parallelism each rank of a stage makes the same calls on its own sh
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from paceline.memory import SharedMemory
 
 Activations: TypeAlias = Any  # [rows, width], in the back end's own form
 Matrix: TypeAlias = Any  # a linear layer's weights, in the back end's own form
+Activation: TypeAlias = Literal["silu", "gelu_tanh"]
 Int32s: TypeAlias = NDArray[np.int32]
 
 
@@ -101,6 +102,7 @@ class Attention:
     cache: KVCache
     group: int  # its row of the block tables
     slot: int  # its place among the layers of a block
+    cap: float | None = None  # scaled scores become `cap * tanh(score / cap)`
 
 
 Forward: TypeAlias = Callable[[Batch], torch.Tensor]
@@ -125,7 +127,7 @@ class Ops(Protocol):
     def capture(self, model: Callable[[Batch], Activations]) -> Forward:
         """Make `model` runnable. Its fp32 result is only valid until the next run."""
 
-    def embed(self, table: Matrix, batch: Batch, first: int = 0) -> Activations:
+    def embed(self, table: Matrix, batch: Batch, first: int = 0, scale: float = 1) -> Activations:
         """This rank's `table` begins at the token `first`."""
 
     def carried(self, batch: Batch, width: int) -> Activations:
@@ -137,14 +139,23 @@ class Ops(Protocol):
     def linear(self, x: Activations, matrix: Matrix) -> Activations:
         """`x @ matrix.T`."""
 
-    def add_linear(self, total: Activations, x: Activations, matrix: Matrix) -> Activations:
-        """`total`, which it may overwrite, plus every rank's `linear`."""
+    def add_linear(
+        self, total: Activations, x: Activations, matrix: Matrix, norm: Norm | None = None
+    ) -> Activations:
+        """`total`, which it may overwrite, plus the sum of every rank's `linear`, under `norm`."""
 
-    def joined_linear(self, x: Activations, matrix: Matrix, first: int, width: int) -> Activations:
-        """Every rank's `linear`, side by side. Ours begins at `first`, a multiple of 64."""
+    def joined_linear(
+        self, x: Activations, matrix: Matrix, first: int, width: int, cap: float | None = None
+    ) -> Activations:
+        """Every rank's `linear`, side by side. Ours begins at `first`, a multiple of 64.
 
-    def gated_linear(self, x: Activations, matrix: Matrix) -> Activations:
-        """`silu(x @ gate.T) * (x @ up.T)`. The result can only feed a linear layer."""
+        Each result becomes `cap * tanh(result / cap)`.
+        """
+
+    def gated_linear(
+        self, x: Activations, matrix: Matrix, activation: Activation = "silu"
+    ) -> Activations:
+        """`activation(x @ gate.T) * (x @ up.T)`. The result can only feed a linear layer."""
 
     def attention(self, qkv: Activations, layer: Attention, batch: Batch) -> Activations:
         """Norm, rotate, write to the cache, and attend. The result can only feed a linear layer."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroupGloo
 from torch.nn import functional
 
-from paceline.kernels.ops import Attention, Batch, Draws, Forward, Norm, Rows
+from paceline.kernels.ops import Activation, Attention, Batch, Draws, Forward, Norm, Rows
 
 
 class Matrix(NamedTuple):
@@ -36,11 +36,11 @@ class ReferenceOps:
     def capture(self, model: Callable[[Batch], Tensor]) -> Forward:
         return model
 
-    def embed(self, table: Matrix, batch: Batch, first: int = 0) -> Tensor:
+    def embed(self, table: Matrix, batch: Batch, first: int = 0, scale: float = 1) -> Tensor:
         rows = torch.tensor(batch.tokens) - first
         is_ours = (rows >= 0) & (rows < len(table.weight))
         x = torch.zeros(len(rows), table.weight.shape[1])
-        x[is_ours] = table.weight[rows[is_ours]].float()
+        x[is_ours] = table.weight[rows[is_ours]].float() * scale
         return self._sum_over_ranks(x)
 
     def carried(self, batch: Batch, width: int) -> Tensor | None:
@@ -52,16 +52,25 @@ class ReferenceOps:
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return functional.linear(x, matrix.weight.float(), matrix.bias)
 
-    def add_linear(self, total: Tensor, x: Tensor, matrix: Matrix) -> Tensor:
-        return total + self._sum_over_ranks(self.linear(x, matrix))
+    def add_linear(
+        self, total: Tensor, x: Tensor, matrix: Matrix, norm: Norm | None = None
+    ) -> Tensor:
+        y = self._sum_over_ranks(self.linear(x, matrix))
+        return total + (self.rms_norm(y, norm) if norm else y)
 
-    def joined_linear(self, x: Tensor, matrix: Matrix, first: int, width: int) -> Tensor:
+    def joined_linear(
+        self, x: Tensor, matrix: Matrix, first: int, width: int, cap: float | None = None
+    ) -> Tensor:
         margins = first, width - first - len(matrix.weight)
-        return self._sum_over_ranks(functional.pad(self.linear(x, matrix), margins))
+        return self._sum_over_ranks(functional.pad(_capped(self.linear(x, matrix), cap), margins))
 
-    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation = "silu") -> Tensor:
         gate, up = self.linear(x, matrix).chunk(2, dim=-1)
-        return functional.silu(gate) * up
+        return up * (
+            functional.silu(gate)
+            if activation == "silu"
+            else functional.gelu(gate, approximate="tanh")
+        )
 
     def attention(self, qkv: Tensor, layer: Attention, batch: Batch) -> Tensor:
         positions = torch.tensor(batch.positions).long()
@@ -84,15 +93,11 @@ class ReferenceOps:
             seen = torch.arange(max(0, int(own[0]) - window + 1), int(own[-1]) + 1)
             past = cache[table[seen // size], :, :, seen % size].float()  # [seen, heads, 2, size]
             distance = own[:, None] - seen
-            output = functional.scaled_dot_product_attention(
-                queries[rows].transpose(0, 1),
-                past[:, :, 0].transpose(0, 1),
-                past[:, :, 1].transpose(0, 1),
-                attn_mask=(distance >= 0) & (distance < window),
-                scale=layer.scale,
-                enable_gqa=True,
-            )
-            outputs.append(output.transpose(0, 1).flatten(1))
+            past = past.repeat_interleave(layer.heads // layer.kv_heads, dim=1)
+            scores = torch.einsum("qhd,khd->hqk", queries[rows], past[:, :, 0]) * layer.scale
+            is_hidden = (distance < 0) | (distance >= window)
+            weights = _capped(scores, layer.cap).masked_fill(is_hidden, -torch.inf).softmax(-1)
+            outputs.append(torch.einsum("hqk,khd->qhd", weights, past[:, :, 1]).flatten(1))
         return torch.cat(outputs)
 
     def output_rows(self, x: Tensor, batch: Batch) -> Tensor:
@@ -128,6 +133,10 @@ class ReferenceOps:
         memory = torch.from_numpy(cache.memory.bytes[: cache.blocks * cache.block_stride])
         blocks = memory.view(self.dtype).view(cache.blocks, -1)
         return blocks.narrow(1, layer.slot * shape.numel(), shape.numel()).unflatten(1, shape)
+
+
+def _capped(x: Tensor, cap: float | None) -> Tensor:
+    return cap * (x / cap).tanh() if cap else x
 
 
 def _draw(

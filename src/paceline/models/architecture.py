@@ -1,12 +1,28 @@
 """All that the native decoder needs to know about a model, whatever its family."""
 
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from paceline.errors import StartupError
 from paceline.kv.groups import Window
 
 Config: TypeAlias = Any  # a `transformers` configuration
+
+_ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+class NormNames(NamedTuple):
+    """In a layer's weights."""
+
+    before_attention: str = "input_layernorm"
+    after_attention: str | None = None
+    before_mlp: str = "post_attention_layernorm"
+    after_mlp: str | None = None
 
 
 @dataclass(frozen=True)
@@ -20,16 +36,30 @@ class Architecture:
     norm_epsilon: float
     tied_embeddings: bool
     windows: tuple[Window, ...]  # one a layer
+    activation: Literal["silu", "gelu_tanh"] = "silu"
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     head_norms: bool = False  # on each head's queries and keys
+    norms: NormNames = field(default_factory=NormNames)
+    norm_offset: float = 0  # that is added to every norm's weights
+    fused_qkv: bool = False  # these two are how the checkpoint has its weights
+    fused_gate_up: bool = False
+    rotates_neighbours: bool = False  # instead of pairing the two halves of a head
+    may_rotate_part: bool = False  # of a head, by partial_rotary_factor
+    embedding_scale: float = 1
+    attention_scale: float | None = None  # by default, from the head's size
+    score_cap: float | None = None
+    logit_cap: float | None = None
 
 
-def llama_like(config: Config, *, window: Window = None, **differences: bool) -> Architecture:
+def llama_like(config: Config, *, window: Window = None, **differences: Any) -> Architecture:
     """`window` applies to the layers that the configuration marks as sliding, or else to all."""
-    if config.hidden_act not in ("silu", "swish"):
-        raise StartupError(f"hidden_act {config.hidden_act!r} is not supported; 'silu' is")
+    activation = getattr(config, "hidden_activation", None) or config.hidden_act
+    if activation not in _ACTIVATIONS:
+        raise StartupError(f"hidden_act {activation!r} is not one of {', '.join(_ACTIVATIONS)}")
+    if getattr(config, "use_bidirectional_attention", False):
+        raise StartupError("the model's attention runs both ways, so it does not generate text")
     if config.num_hidden_layers < 1:
         raise StartupError("num_hidden_layers must be at least 1")
     if config.num_attention_heads % config.num_key_value_heads:
@@ -46,5 +76,6 @@ def llama_like(config: Config, *, window: Window = None, **differences: bool) ->
         norm_epsilon=config.rms_norm_eps,
         tied_embeddings=config.tie_word_embeddings,
         windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
+        activation=_ACTIVATIONS[activation],
         **differences,
     )

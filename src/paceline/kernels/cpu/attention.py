@@ -34,6 +34,7 @@ from paceline.kernels.cpu.vector import (
     lane_sum,
     maximum,
     multiply_add,
+    soft_cap,
     splat,
 )
 
@@ -62,6 +63,7 @@ class Attend(NamedTuple):
     group: int  # query heads a KV head
     size: int
     scale: float  # of scores, in powers of 2
+    cap: float  # of scores before that scale, or 0
     window: int
     rotary: F32
     normed: int
@@ -262,6 +264,9 @@ def _attend_segment(
     for row in range(rows):
         own_end = positions[(top + row) // op.group] + 1 - segment
         own = scores + row * SCORES_STRIDE
+        if op.cap:
+            for i in range(begin, stop, LANES):
+                store(own + i, soft_cap(load(own + i), op.cap))
         _mask(own, begin, min(own_end - op.window, stop))
         _mask(own, max(own_end, begin), stop)
         work.segment_peaks[row] = lane_max(_peaks(own, begin, stop) * scale)

@@ -16,10 +16,12 @@ from paceline.kernels.cpu.linear import Linear, linear
 from paceline.kernels.cpu.pointer import I64, Floats
 from paceline.kernels.cpu.record import read
 from paceline.kernels.cpu.rowwise import (
+    AddNormed,
     Embed,
     Gather,
     RmsNorm,
     Sum,
+    add_normed,
     embed,
     gather,
     rms_norm,
@@ -29,7 +31,7 @@ from paceline.kernels.cpu.sampling import Sample, sample
 from paceline.kernels.cpu.target import CACHE_LINE
 from paceline.kernels.cpu.tile import count_parts, even_share
 
-EMBED, RMS_NORM, GATHER, LINEAR, ROTATE_AND_STORE, ATTEND, SAMPLE, MEET, SUM = range(9)
+EMBED, RMS_NORM, GATHER, LINEAR, ROTATE_AND_STORE, ATTEND, SAMPLE, MEET, SUM, ADD_NORMED = range(10)
 COUNTER_STRIDE = CACHE_LINE // 8
 _SPINS_BEFORE_YIELD, _SPINS_BEFORE_SLEEP = 200, 100_000
 
@@ -132,6 +134,8 @@ def _run_task(command: Command, task: int, thread: int, work: Workspace, stored:
                 rotate_and_store(read(Attend, arguments, stored), row, rows, work)
             elif code == SUM:
                 sum_parts(read(Sum, arguments, stored), row)
+            elif code == ADD_NORMED:
+                add_normed(read(AddNormed, arguments, stored), row)
             elif code == EMBED:
                 embed(read(Embed, arguments, stored), row)
             elif code == GATHER:

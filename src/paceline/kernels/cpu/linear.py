@@ -7,14 +7,14 @@ from paceline.kernels.cpu.pointer import F32, I64, load, pack_of, store
 from paceline.kernels.cpu.record import Operand, Stored
 from paceline.kernels.cpu.target import HALF_PANEL, LANES, PANEL, TILE_ROWS
 from paceline.kernels.cpu.tile import count_parts, even_share, multiply, set_run
-from paceline.kernels.cpu.vector import silu
+from paceline.kernels.cpu.vector import gelu_tanh, silu, soft_cap
 
 ROWS_PER_TASK = 192  # their inputs stay in the second-level cache from one panel to the next
 _CHUNK_STEPS = 512  # as do this many steps of a panel, from one tile to the next
 # Two tiles wait on memory, and are a tenth faster if they take turns in the first-level cache.
 _TWO_TILE_CHUNK_STEPS = 64
 
-WRITE, ADD, GATE = range(3)
+WRITE, ADD, CAP, SILU, GELU = range(5)
 
 
 class Linear(NamedTuple):
@@ -25,7 +25,8 @@ class Linear(NamedTuple):
     weights: Stored
     steps: int
     bias: F32
-    ending: int  # WRITE or ADD to `y`, or GATE into `gated`
+    ending: int  # WRITE, ADD or CAP to `y`; or gate by SILU or GELU into `gated`
+    cap: float
     y: F32
     gated: Operand
     y_stride: int
@@ -59,14 +60,16 @@ def _finish(op: Linear, sums: F32, first: int, last: int, panel: int) -> None:
     bias = op.bias + panel * PANEL
     for row in range(first, last):
         own = sums + (row - first) * PANEL
-        if op.ending == GATE:
+        if op.ending >= SILU:
             gated = op.gated + (row * op.y_stride + panel * HALF_PANEL)
             for i in range(0, HALF_PANEL, LANES):
                 gate = load(own + i) + load(bias + i)
                 up = load(own + HALF_PANEL + i) + load(bias + HALF_PANEL + i)
-                store(gated + i, silu(gate) * up)
+                store(gated + i, (silu(gate) if op.ending == SILU else gelu_tanh(gate)) * up)
         else:
             y = op.y + (row * op.y_stride + panel * PANEL)
             for i in range(0, PANEL, LANES):
                 total = load(own + i) + load(bias + i)
+                if op.ending == CAP:
+                    total = soft_cap(total, op.cap)
                 store(y + i, total + load(y + i) if op.ending == ADD else total)

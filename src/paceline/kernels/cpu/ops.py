@@ -16,7 +16,16 @@ from paceline.kernels.cpu.pointer import BF16, F16, F32, Floats, operand_of
 from paceline.kernels.cpu.record import lay_out
 from paceline.kernels.cpu.threads import Program, Threads, address
 from paceline.kernels.cpu.vector import LOG2_E
-from paceline.kernels.ops import Attention, Batch, Draws, Forward, Norm, Rows, WeightSpace
+from paceline.kernels.ops import (
+    Activation,
+    Attention,
+    Batch,
+    Draws,
+    Forward,
+    Norm,
+    Rows,
+    WeightSpace,
+)
 from paceline.memory import private_bytes
 
 _STORED: dict[torch.dtype, type[Floats]] = {
@@ -85,7 +94,7 @@ class CpuOps:
 
         return forward
 
-    def embed(self, table: PackedMatrix, batch: Batch, first: int = 0) -> Buffer:
+    def embed(self, table: PackedMatrix, batch: Batch, first: int = 0, scale: float = 1) -> Buffer:
         total = self._take(F32, table.inputs, self._inputs.row_count)
         y = self._exchange.part(total) if self._exchange else total
         arguments = lay_out(
@@ -94,6 +103,7 @@ class CpuOps:
             table=table.address,
             first=first,
             held=table.outputs,
+            scale=scale,
             steps=table.steps,
             y=y.address,
             y_stride=y.stride,
@@ -126,25 +136,44 @@ class CpuOps:
     def linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
         return self._linear(x, matrix, linear.WRITE, self._take(F32, matrix.outputs, x.rows))
 
-    def add_linear(self, total: Buffer, x: Buffer, matrix: PackedMatrix) -> Buffer:
-        if not self._exchange:
-            return self._linear(x, matrix, linear.ADD, total)
-        self._linear(x, matrix, linear.WRITE, self._exchange.part(total))
-        self._exchange.sum_into(self._program, total, adds=True)
+    def add_linear(
+        self, total: Buffer, x: Buffer, matrix: PackedMatrix, norm: Norm | None = None
+    ) -> Buffer:
+        y = self._take(F32, total.width, total.rows) if norm else total
+        if self._exchange:
+            self._linear(x, matrix, linear.WRITE, self._exchange.part(y))
+            self._exchange.sum_into(self._program, y, adds=not norm)
+        else:
+            self._linear(x, matrix, linear.WRITE if norm else linear.ADD, y)
+        if norm:
+            arguments = lay_out(
+                rowwise.AddNormed,
+                x=y.address,
+                width=y.width,
+                weight=self._padded(norm.weight),
+                epsilon=norm.epsilon,
+                y=total.address,
+                stride=y.stride,
+            )
+            self._program.add(interpreter.ADD_NORMED, arguments, y.rows, rowwise.ROWS_PER_TASK)
         return total
 
-    def joined_linear(self, x: Buffer, matrix: PackedMatrix, first: int, width: int) -> Buffer:
-        if not self._exchange:
-            return self.linear(x, matrix)
-        y = self._exchange.common(width, x.rows)
+    def joined_linear(
+        self, x: Buffer, matrix: PackedMatrix, first: int, width: int, cap: float | None = None
+    ) -> Buffer:
+        exchange, ending = self._exchange, linear.CAP if cap else linear.WRITE
+        y = exchange.common(width, x.rows) if exchange else self._take(F32, width, x.rows)
         self._program.keep(y.memory)
-        self._linear(x, matrix, linear.WRITE, replace(y, memory=y.memory[4 * first :]))
-        self._exchange.meet(self._program)
+        self._linear(x, matrix, ending, replace(y, memory=y.memory[4 * first :]), cap or 0)
+        if exchange:
+            exchange.meet(self._program)
         return y
 
-    def gated_linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
+    def gated_linear(
+        self, x: Buffer, matrix: PackedMatrix, activation: Activation = "silu"
+    ) -> Buffer:
         y = self._take(self._operand, matrix.outputs, x.rows)
-        return self._linear(x, matrix, linear.GATE, y)
+        return self._linear(x, matrix, linear.SILU if activation == "silu" else linear.GELU, y)
 
     def attention(self, qkv: Buffer, layer: Attention, batch: Batch) -> Buffer:
         inputs, cache, size = self._inputs, layer.cache, layer.head_size
@@ -169,6 +198,7 @@ class CpuOps:
             group=group,
             size=size,
             scale=layer.scale * LOG2_E,
+            cap=(layer.cap or 0) / layer.scale,
             window=layer.window or len(layer.rotary),
             rotary=self._padded(layer.rotary),
             normed=layer.key_norm is not None,
@@ -199,7 +229,9 @@ class CpuOps:
         assert self._sampler and logits.data_ptr() == self._sampler.logits.address
         return self._sampler.run(draws)
 
-    def _linear(self, x: Buffer, matrix: PackedMatrix, ending: int, y: Buffer) -> Buffer:
+    def _linear(
+        self, x: Buffer, matrix: PackedMatrix, ending: int, y: Buffer, cap: float = 0
+    ) -> Buffer:
         assert x.width == matrix.inputs
         arguments = lay_out(
             linear.Linear,
@@ -209,6 +241,7 @@ class CpuOps:
             steps=matrix.steps,
             bias=self._program.keep(matrix.bias),
             ending=ending,
+            cap=cap,
             y=y.address,
             gated=y.address,
             y_stride=y.stride,

@@ -17,6 +17,7 @@ class Embed(NamedTuple):
     table: Stored  # packed as a linear layer, so that tied weights are held once
     first: int  # the table's first token; other ranks hold those outside it
     held: int
+    scale: float
     steps: int
     y: F32
     y_stride: int
@@ -30,6 +31,15 @@ class RmsNorm(NamedTuple):
     epsilon: float
     y: Operand
     y_stride: int
+
+
+class AddNormed(NamedTuple):
+    x: F32  # which is overwritten
+    width: int
+    weight: F32
+    epsilon: float
+    y: F32
+    stride: int
 
 
 class Gather(NamedTuple):
@@ -56,7 +66,7 @@ def embed(op: Embed, row: int) -> None:
         store(y + i, splat(0))
     for step in range(op.steps if 0 <= token < op.held else 0):
         for term in range(pack):
-            y[step * pack + term] = column[step * PANEL * pack + term]
+            y[step * pack + term] = column[step * PANEL * pack + term] * op.scale
 
 
 @kernel
@@ -64,6 +74,14 @@ def rms_norm(op: RmsNorm, row: int) -> None:
     normalize(op.y + row * op.y_stride, op.x + row * op.x_stride, op.width, op.weight, op.epsilon)
     if op.width % 2:
         op.y[row * op.y_stride + op.width] = 0
+
+
+@kernel
+def add_normed(op: AddNormed, row: int) -> None:
+    x, y = op.x + row * op.stride, op.y + row * op.stride
+    normalize(x, x, op.width, op.weight, op.epsilon)
+    for i in range(0, op.width, LANES):
+        store(y + i, load(y + i) + load(x + i))
 
 
 @kernel

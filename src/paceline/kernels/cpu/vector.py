@@ -144,7 +144,24 @@ def coarse_exp2(x: Vector) -> Vector:
     return _exp2(x, _EXP2_COARSE)
 
 
+def _over_sigmoid(x: Vector) -> Vector:
+    capped = maximum(_constant(-80), x)  # so that the exponential stays finite
+    return _constant(1) + exp2(capped * _constant(-LOG2_E))
+
+
 @primitive
 def silu(x: Vector) -> Vector:
-    capped = maximum(_constant(-80), x)  # so that the exponential stays finite
-    return x / (_constant(1) + exp2(capped * _constant(-LOG2_E)))
+    return x / _over_sigmoid(x)
+
+
+@primitive
+def gelu_tanh(x: Vector) -> Vector:
+    slope = 2 * math.sqrt(2 / math.pi)
+    return x / _over_sigmoid(x * multiply_add(x * x, _constant(0.044715 * slope), _constant(slope)))
+
+
+@primitive
+def soft_cap(x: Vector, cap: float) -> Vector:
+    """`cap * tanh(x / cap)`"""
+    caps = splat(cap)
+    return (caps + caps) / _over_sigmoid(x * (_constant(2) / caps)) - caps

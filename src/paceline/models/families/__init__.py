@@ -3,12 +3,17 @@
 from collections.abc import Callable
 
 from paceline.models.architecture import Architecture, Config
-from paceline.models.families import llama, mistral, qwen2, qwen3
+from paceline.models.families import gemma, glm, llama, mistral, phi3, qwen2, qwen3
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+    "gemma2": gemma.describe_2,
+    "gemma3_text": gemma.describe_3,
+    "glm": glm.describe,
+    "glm4": glm.describe_0414,
     "llama": llama.describe,
     "ministral": mistral.describe,
     "mistral": mistral.describe,
+    "phi3": phi3.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
 }

@@ -1,0 +1,111 @@
+"""Turns one rank's share of a checkpoint's tensors into a back end's matrices."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from paceline.kernels.ops import Matrix, Norm, Ops, Rows
+from paceline.models.architecture import Architecture
+from paceline.models.sharding import Shard
+from paceline.models.weights import Weights
+
+
+class _Share(NamedTuple):
+    size: int  # of a dimension that ranks divide
+    own: range
+
+
+@dataclass(frozen=True)
+class _Reordered:
+    """Rows in another order within each head."""
+
+    rows: Rows
+    order: torch.Tensor
+
+    @property
+    def shape(self) -> Sequence[int]:
+        return self.rows.shape
+
+    def __getitem__(self, rows: slice, /) -> torch.Tensor:
+        wanted, size = torch.arange(self.shape[0])[rows], len(self.order)
+        sources = wanted - wanted % size + self.order[wanted % size]
+        first = int(sources.min())
+        return self.rows[first : int(sources.max()) + 1][sources - first]
+
+
+class ShardLoader:
+    def __init__(self, model: Architecture, shard: Shard, weights: Weights, ops: Ops) -> None:
+        self.model, self.shard, self.weights, self.ops = model, shard, weights, ops
+        size = model.head_size
+        self._queries = _Share(model.heads * size, _scaled(shard.heads, size))
+        self._keys = _Share(model.kv_heads * size, _scaled(shard.kv_heads, size))
+        self._inner = _Share(model.intermediate, shard.intermediate)
+
+    def qkv(self, attention: str, head_order: torch.Tensor) -> Matrix:
+        shares = {"q_proj": self._queries, "k_proj": self._keys, "v_proj": self._keys}
+        fused = "qkv_proj" if self.model.fused_qkv else None
+
+        def read(kind: str) -> list[Rows]:
+            parts = self._outputs(attention, shares, fused, kind)
+            if not head_order.equal(torch.arange(len(head_order))):
+                parts[:2] = [_Reordered(part, head_order) for part in parts[:2]]
+            return parts
+
+        return self.ops.matrix(
+            read("weight"), _joined(read("bias")) if self.model.qkv_bias else None
+        )
+
+    def gate_up(self, mlp: str) -> Matrix:
+        shares = {"gate_proj": self._inner, "up_proj": self._inner}
+        fused = "gate_up_proj" if self.model.fused_gate_up else None
+        gate, up = self._outputs(mlp, shares, fused, "weight")
+        bias = _joined(self._outputs(mlp, shares, fused, "bias")) if self.model.mlp_bias else None
+        return self.ops.gated_matrix(gate, up, bias)
+
+    def attention_output(self, attention: str) -> Matrix:
+        return self._inputs(f"{attention}.o_proj", self._queries, self.model.output_bias)
+
+    def down(self, mlp: str) -> Matrix:
+        return self._inputs(f"{mlp}.down_proj", self._inner, self.model.mlp_bias)
+
+    def table(self, name: str) -> Matrix:
+        table = self.weights.matrix(name, self.model.vocabulary, self.model.hidden)
+        return self.ops.matrix([table.narrow(0, self.shard.vocabulary)])
+
+    def norm(self, name: str, order: torch.Tensor | None = None) -> Norm:
+        """Of the residual stream or, given the order of its dimensions, of a head."""
+        size = self.model.hidden if order is None else len(order)
+        weight = self.weights.vector(f"{name}.weight", size) + self.model.norm_offset
+        return Norm(weight if order is None else weight[order], self.model.norm_epsilon)
+
+    def _outputs(
+        self, module: str, shares: dict[str, _Share], fused: str | None, kind: str
+    ) -> list[Rows]:
+        """Our outputs of some linear layers on the residual stream, which may be saved as one."""
+        inputs = [self.model.hidden] if kind == "weight" else []
+        total, start = sum(size for size, _ in shares.values()), 0
+        parts: list[Rows] = []
+        for name, (size, own) in shares.items():
+            saved = self.weights.matrix(
+                f"{module}.{fused or name}.{kind}", total if fused else size, *inputs
+            )
+            parts.append(saved.narrow(0, range(start + own.start, start + own.stop)))
+            start += size if fused else 0
+        return parts
+
+    def _inputs(self, name: str, inputs: _Share, biased: bool) -> Matrix:
+        """Our inputs of a linear layer that adds to the residual stream."""
+        hidden = self.model.hidden
+        weight = self.weights.matrix(f"{name}.weight", hidden, inputs.size).narrow(1, inputs.own)
+        bias = self.weights.vector(f"{name}.bias", hidden) if biased else None
+        return self.ops.matrix([weight], None if inputs.own.start else bias)  # one rank adds it
+
+
+def _joined(biases: list[Rows]) -> torch.Tensor:
+    return torch.cat([bias[:].float() for bias in biases])
+
+
+def _scaled(heads: range, size: int) -> range:
+    return range(heads.start * size, heads.stop * size)
