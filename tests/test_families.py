@@ -65,6 +65,9 @@ MODELS = {
         "pad_token_id": 0,
         **rope("default", partial_rotary_factor=0.75),
     },
+    "mixtral": {"family": "mixtral", "num_local_experts": 3, "intermediate_size": 76},
+    "qwen3_moe": {"family": "qwen3_moe", "num_experts": 70, "moe_intermediate_size": 12}
+    | {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": False},
     "glm": {"family": "glm", "head_dim": 24, "pad_token_id": 0},
     "glm4": {"family": "glm4", "head_dim": 128, "pad_token_id": 0},
 }

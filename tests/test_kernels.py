@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from paceline.kernels.cpu.ops import CpuOps
-from paceline.kernels.ops import Attention, Batch, Draws, KVCache, Norm, WeightSpace
+from paceline.kernels.ops import Attention, Batch, Draws, KVCache, Mixture, Norm, WeightSpace
 from paceline.kernels.reference import ReferenceOps
 from paceline.kv.keys import BLOCK_TOKENS, blocks_for
 from paceline.memory import SharedMemory, anonymous_file
@@ -68,14 +68,38 @@ def test_embedding_norm_and_linear_layers(both, inputs, middle):
     assert_same(both, build, [batch_of([range(n)], outputs=range(n)[::-1]) for n in sizes])
 
 
-def test_the_activation_takes_extreme_inputs(both):
+@pytest.mark.parametrize(("experts", "chosen"), [(1, 1), (3, 2), (64, 8)])
+def test_a_mixture_of_experts(both, experts, chosen):
+    # Signs survive rounding, and these routers' scores are far apart, so both choose alike.
+    table, norm = torch.randn(ROWS, 33).sign(), Norm(torch.ones(33), 0)
+    router = torch.zeros(experts, 33)
+    router[:, 0] = torch.randperm(experts) / 8 - experts / 16
+    gates, ups = torch.randn(2, experts, 21, 33) / 6
+    downs = torch.randn(experts, 33, 21) / 5
+
+    def build(ops):
+        embeddings, gated = ops.matrix([table]), list(map(ops.gated_matrix, gates, ups))
+        outputs = [ops.matrix([down]) for down in downs]
+        mixture = Mixture(ops.matrix([router]), gated, outputs, "silu", chosen, chosen == 2)
+
+        def model(batch):
+            x = ops.embed(embeddings, batch)
+            return ops.add_mixture(x, ops.rms_norm(x, norm), mixture)
+
+        return model
+
+    assert_same(both, build, [batch_of([range(rows)]) for rows in (1, ROWS, 7)])
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_the_activation_takes_extreme_inputs(both, activation):
     gate = torch.tensor([-1e4, -100, -10, -1e-4, 0, 10, 100, 1e4])[:, None]
 
     def build(ops):
         table, out = ops.matrix([torch.ones(1, 1)]), ops.matrix([torch.eye(8)])
         gated, norm = ops.gated_matrix(gate, torch.ones(8, 1)), Norm(torch.ones(1), 0)
         return lambda batch: ops.linear(
-            ops.gated_linear(ops.rms_norm(ops.embed(table, batch), norm), gated), out
+            ops.gated_linear(ops.rms_norm(ops.embed(table, batch), norm), gated, activation), out
         )
 
     assert_same(both, build, [batch_of([range(1)])])

@@ -4,7 +4,7 @@ A model is a function from a `Batch` to logits, written in these operations. It 
 values between them as opaque, because a back end may record the calls once and replay them.
 
 Under tensor parallelism each rank of a stage makes the same calls on its own share of the weights.
-`embed`, `add_linear` and `joined_linear` are where the ranks meet.
+`embed`, `add_linear`, `add_mixture` and `joined_linear` are where the ranks meet.
 """
 
 from collections.abc import Callable, Sequence
@@ -105,6 +105,18 @@ class Attention:
     cap: float | None = None  # scaled scores become `cap * tanh(score / cap)`
 
 
+@dataclass(frozen=True)
+class Mixture:
+    """Gated MLPs of one shape and with no biases, of which each row takes a few."""
+
+    router: Matrix
+    gate_ups: Sequence[Matrix]
+    downs: Sequence[Matrix]
+    activation: Activation
+    chosen: int  # those with the highest softmax of the router's outputs, which weighs them
+    renormalizes: bool  # so that a row's weights add up to 1
+
+
 Forward: TypeAlias = Callable[[Batch], torch.Tensor]
 
 
@@ -143,6 +155,9 @@ class Ops(Protocol):
         self, total: Activations, x: Activations, matrix: Matrix, norm: Norm | None = None
     ) -> Activations:
         """`total`, which it may overwrite, plus the sum of every rank's `linear`, under `norm`."""
+
+    def add_mixture(self, total: Activations, x: Activations, mixture: Mixture) -> Activations:
+        """As `add_linear`. Each rank has a share of every expert."""
 
     def joined_linear(
         self, x: Activations, matrix: Matrix, first: int, width: int, cap: float | None = None

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroupGloo
 from torch.nn import functional
 
-from paceline.kernels.ops import Activation, Attention, Batch, Draws, Forward, Norm, Rows
+from paceline.kernels.ops import Activation, Attention, Batch, Draws, Forward, Mixture, Norm, Rows
 
 
 class Matrix(NamedTuple):
@@ -57,6 +57,17 @@ class ReferenceOps:
     ) -> Tensor:
         y = self._sum_over_ranks(self.linear(x, matrix))
         return total + (self.rms_norm(y, norm) if norm else y)
+
+    def add_mixture(self, total: Tensor, x: Tensor, mixture: Mixture) -> Tensor:
+        weights, experts = self.linear(x, mixture.router).softmax(-1).topk(mixture.chosen)
+        if mixture.renormalizes:
+            weights = weights / weights.sum(-1, keepdim=True)
+        y = torch.zeros_like(total)
+        for expert in experts.unique().tolist():
+            rows, places = torch.where(experts == expert)
+            hidden = self.gated_linear(x[rows], mixture.gate_ups[expert], mixture.activation)
+            y[rows] += weights[rows, places, None] * self.linear(hidden, mixture.downs[expert])
+        return total + self._sum_over_ranks(y)
 
     def joined_linear(
         self, x: Tensor, matrix: Matrix, first: int, width: int, cap: float | None = None

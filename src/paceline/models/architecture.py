@@ -26,6 +26,21 @@ class NormNames(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Experts:
+    count: int
+    chosen: int  # by each token
+    intermediate: int
+    layers: tuple[int, ...]  # the others have one plain MLP
+    renormalizes: bool
+    module: str = "mlp"
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+    def __post_init__(self) -> None:
+        if not 0 < self.chosen <= self.count:
+            raise StartupError(f"a token can't choose {self.chosen} of {self.count} experts")
+
+
+@dataclass(frozen=True)
 class Architecture:
     vocabulary: int
     hidden: int
@@ -51,6 +66,7 @@ class Architecture:
     attention_scale: float | None = None  # by default, from the head's size
     score_cap: float | None = None
     logit_cap: float | None = None
+    experts: Experts | None = None
 
 
 def llama_like(config: Config, *, window: Window = None, **differences: Any) -> Architecture:

@@ -6,12 +6,19 @@ from dataclasses import dataclass
 
 import torch
 
-from paceline.kernels.ops import Activations, Attention, Batch, KVCache, Matrix, Norm
+from paceline.kernels.ops import Activations, Attention, Batch, KVCache, Matrix, Mixture, Norm
 from paceline.kv.groups import LayerGroups
 from paceline.models.rotary import Rotary
 from paceline.models.shard_loader import ShardLoader
 
 _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate_up: Matrix
+    down: Matrix
+    after: Norm | None
 
 
 @dataclass(frozen=True)
@@ -22,9 +29,7 @@ class Layer:
     output: Matrix
     after_attention: Norm | None
     before_mlp: Norm
-    gate_up: Matrix
-    down: Matrix
-    after_mlp: Norm | None
+    mlp: Mlp | Mixture
 
 
 class Decoder:
@@ -67,22 +72,29 @@ class Decoder:
         else:
             x = ops.carried(batch, model.hidden)
         for layer in self._layers:
-            qkv = ops.linear(ops.rms_norm(x, layer.before_attention), layer.qkv)
-            attended = ops.attention(qkv, layer.attention, batch)
-            x = ops.add_linear(x, attended, layer.output, layer.after_attention)
-            del attended  # so that a back end can use its memory again
+            x = self._attend(x, layer, batch)
             if self._head and layer is self._layers[-1]:
                 x = ops.output_rows(x, batch)  # the others have left all that matters in the cache
-            hidden = ops.gated_linear(
-                ops.rms_norm(x, layer.before_mlp), layer.gate_up, model.activation
-            )
-            x = ops.add_linear(x, hidden, layer.down, layer.after_mlp)
+            x = self._feed_forward(x, layer)
         if not self._head:
             return x
         x = ops.rms_norm(x, self._norm)
         return ops.joined_linear(
             x, self._head, self._first_token, model.vocabulary, model.logit_cap
         )
+
+    def _attend(self, x: Activations, layer: Layer, batch: Batch) -> Activations:
+        ops = self._ops
+        qkv = ops.linear(ops.rms_norm(x, layer.before_attention), layer.qkv)
+        attended = ops.attention(qkv, layer.attention, batch)
+        return ops.add_linear(x, attended, layer.output, layer.after_attention)
+
+    def _feed_forward(self, x: Activations, layer: Layer) -> Activations:
+        ops, mlp, normed = self._ops, layer.mlp, self._ops.rms_norm(x, layer.before_mlp)
+        if isinstance(mlp, Mixture):
+            return ops.add_mixture(x, normed, mlp)
+        hidden = ops.gated_linear(normed, mlp.gate_up, self._model.activation)
+        return ops.add_linear(x, hidden, mlp.down, mlp.after)
 
 
 def _load_layer(
@@ -120,7 +132,9 @@ def _load_layer(
         output=load.attention_output(attention),
         after_attention=optional_norm(model.norms.after_attention),
         before_mlp=load.norm(f"{prefix}.{model.norms.before_mlp}"),
-        gate_up=load.gate_up(mlp),
-        down=load.down(mlp),
-        after_mlp=optional_norm(model.norms.after_mlp),
+        mlp=(
+            load.mixture(prefix, model.experts)
+            if model.experts and index in model.experts.layers
+            else Mlp(load.gate_up(mlp), load.down(mlp), optional_norm(model.norms.after_mlp))
+        ),
     )

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from paceline.kernels.ops import Matrix, Norm, Ops, Rows
-from paceline.models.architecture import Architecture
+from paceline.kernels.ops import Matrix, Mixture, Norm, Ops, Rows
+from paceline.models.architecture import Architecture, Experts
 from paceline.models.sharding import Shard
 from paceline.models.weights import Weights
 
@@ -69,6 +69,21 @@ class ShardLoader:
 
     def down(self, mlp: str) -> Matrix:
         return self._inputs(f"{mlp}.down_proj", self._inner, self.model.mlp_bias)
+
+    def mixture(self, layer: str, experts: Experts) -> Mixture:
+        module, (gate, up, down) = f"{layer}.{experts.module}", experts.names
+        inner = _Share(experts.intermediate, self.shard.expert_intermediate)
+        each = [f"{module}.experts.{index}" for index in range(experts.count)]
+        gates_and_ups = (self._outputs(it, {gate: inner, up: inner}, None, "weight") for it in each)
+        router = self.weights.matrix(f"{module}.gate.weight", experts.count, self.model.hidden)
+        return Mixture(
+            router=self.ops.matrix([router]),
+            gate_ups=[self.ops.gated_matrix(first, second) for first, second in gates_and_ups],
+            downs=[self._inputs(f"{it}.{down}", inner, biased=False) for it in each],
+            activation=self.model.activation,
+            chosen=experts.chosen,
+            renormalizes=experts.renormalizes,
+        )
 
     def table(self, name: str) -> Matrix:
         table = self.weights.matrix(name, self.model.vocabulary, self.model.hidden)

@@ -17,6 +17,7 @@ class Shard:
     heads: range
     kv_heads: range
     intermediate: range
+    expert_intermediate: range
     vocabulary: range
 
 
@@ -40,13 +41,16 @@ def require_divisible(config: dict[str, Any], shape: Shape) -> None:
 
 def shards(model: Architecture, shape: Shape) -> list[Shard]:
     """By rank. Rank 0 is in the last stage, so that it has the logits to sample from."""
-    sizes = model.heads, model.intermediate, model.vocabulary, len(model.windows)
+    in_expert = model.experts.intermediate if model.experts else model.intermediate
+    sizes = model.heads, min(model.intermediate, in_expert), model.vocabulary, len(model.windows)
     require_divisible(dict(zip(_LIMITS, sizes, strict=True)), shape)
-    unit = _COLUMNS if model.intermediate >= 8 * _COLUMNS * shape.tp else 1
-    intermediate = _split(model.intermediate, shape.tp, unit)
+    intermediate, of_experts = (
+        _split(size, shape.tp, _COLUMNS if size >= 8 * _COLUMNS * shape.tp else 1)
+        for size in (model.intermediate, in_expert)
+    )
     vocabulary = _split(model.vocabulary, shape.tp, _COLUMNS)
     return [
-        Shard(layers, *heads, intermediate[index], vocabulary[index])
+        Shard(layers, *heads, intermediate[index], of_experts[index], vocabulary[index])
         for layers in reversed(_stages(model, shape.pp))
         for index, heads in enumerate(_heads(model, shape.tp))
     ]
@@ -75,7 +79,10 @@ def _heads(model: Architecture, ranks: int) -> list[tuple[range, range]]:
 def _stages(model: Architecture, count: int) -> list[range]:
     """The last stage also computes logits, so it gets fewer layers."""
     layers = len(model.windows)
-    layer = 2 * (model.heads + model.kv_heads) * model.head_size + 3 * model.intermediate
+    inner = (
+        model.experts.count * model.experts.intermediate if model.experts else model.intermediate
+    )
+    layer = 2 * (model.heads + model.kv_heads) * model.head_size + 3 * inner
     # A stream's token needs logits and a prompt's doesn't, so count them at half their cost.
     share = (layers + model.vocabulary / layer / 2) / count
     last = max(1, min(round(layers - share * (count - 1)), layers - count + 1))

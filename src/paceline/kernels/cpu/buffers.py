@@ -46,11 +46,14 @@ def row_stride(element: type[Floats], width: int) -> int:
 class BufferPool:
     def __init__(self, max_rows: int) -> None:
         self._max_rows = max_rows
-        self._free: dict[tuple[type[Floats], int], list[NDArray[np.uint8]]] = defaultdict(list)
+        self._free: dict[tuple[type[Floats], int, int], list[NDArray[np.uint8]]] = defaultdict(list)
 
-    def take(self, element: type[Floats], width: int, rows: int) -> Buffer:
-        stride, free = row_stride(element, width), self._free[element, width]
-        memory = free.pop() if free else private_bytes(self._max_rows * stride * element.size)
+    def take(self, element: type[Floats], width: int, rows: int, copies: int = 1) -> Buffer:
+        """It has room for so many `copies` of each of a step's rows."""
+        stride, free = row_stride(element, width), self._free[element, width, copies]
+        memory = (
+            free.pop() if free else private_bytes(copies * self._max_rows * stride * element.size)
+        )
         buffer = Buffer(memory, width, stride, rows)
         weakref.finalize(buffer, free.append, memory)
         return buffer

@@ -21,7 +21,7 @@ class Exchange:
         self._file, self._rank, self._ranks, self._max_rows = file, rank, ranks, max_rows
         self._used = 0
         self._arrivals = self._take(CACHE_LINE)
-        self._passed, self._one = np.zeros(1, np.int64), np.ones(1, np.int64)
+        self._passed = np.zeros(1, np.int64)
         self._turns: dict[int, list[NDArray[np.uint8]]] = {}
 
     def common(self, width: int, rows: int) -> Buffer:
@@ -54,7 +54,7 @@ class Exchange:
     def meet(self, program: Program) -> None:
         places = {"arrivals": address(self._arrivals), "passed": address(self._passed)}
         arguments = lay_out(interpreter.Meet, ranks=self._ranks, **places)
-        program.add(interpreter.MEET, arguments, address(self._one), 1)
+        program.add_once(interpreter.MEET, arguments)
 
     def _take(self, size: int) -> NDArray[np.uint8]:
         start, self._used = self._used, self._used + size

@@ -12,6 +12,15 @@ from llvmlite import ir
 
 from paceline.kernels.cpu.attention import Attend, Workspace, attend, rotate_and_store
 from paceline.kernels.cpu.compiler import INT32, INT64, call, emit, entry_point, kernel, primitive
+from paceline.kernels.cpu.experts import (
+    PIECE,
+    ExpertLinear,
+    Mix,
+    combine,
+    route,
+    sort_visits,
+    spread,
+)
 from paceline.kernels.cpu.linear import Linear, linear
 from paceline.kernels.cpu.pointer import I64, Floats
 from paceline.kernels.cpu.record import read
@@ -32,6 +41,7 @@ from paceline.kernels.cpu.target import CACHE_LINE
 from paceline.kernels.cpu.tile import count_parts, even_share
 
 EMBED, RMS_NORM, GATHER, LINEAR, ROTATE_AND_STORE, ATTEND, SAMPLE, MEET, SUM, ADD_NORMED = range(10)
+ROUTE, SORT_VISITS, SPREAD, EXPERT_LINEAR, COMBINE = range(10, 15)
 COUNTER_STRIDE = CACHE_LINE // 8
 _SPINS_BEFORE_YIELD, _SPINS_BEFORE_SLEEP = 200, 100_000
 
@@ -119,9 +129,16 @@ def _run_task(command: Command, task: int, thread: int, work: Workspace, stored:
     code, arguments, rows = command.code, command.arguments, command.rows[0]
     groups = count_parts(rows, command.rows_per_task)
     first, last = even_share(rows, groups, task // command.columns)
-    if code == LINEAR:
+    if code in (LINEAR, EXPERT_LINEAR):
+        skipped = 0
+        if code == EXPERT_LINEAR:  # whose "rows" are pieces
+            experts = read(ExpertLinear, arguments, stored)
+            piece, arguments = experts.pieces + first * PIECE, experts.linear
+            skipped, first, last = piece[0] * experts.stride, piece[1], piece[2]
         panel = task % command.columns
-        linear(read(Linear, arguments, stored), first, last, panel, work.sums, work.runs)
+        linear(read(Linear, arguments, stored), first, last, panel, skipped, work.sums, work.runs)
+    elif code == SORT_VISITS:
+        sort_visits(read(Mix, arguments, stored))
     elif code == ATTEND:
         attend(read(Attend, arguments, stored), task, rows, work)
     elif code == MEET:
@@ -136,6 +153,12 @@ def _run_task(command: Command, task: int, thread: int, work: Workspace, stored:
                 sum_parts(read(Sum, arguments, stored), row)
             elif code == ADD_NORMED:
                 add_normed(read(AddNormed, arguments, stored), row)
+            elif code == ROUTE:
+                route(read(Mix, arguments, stored), row)
+            elif code == SPREAD:
+                spread(read(Mix, arguments, stored), row)
+            elif code == COMBINE:
+                combine(read(Mix, arguments, stored), row)
             elif code == EMBED:
                 embed(read(Embed, arguments, stored), row)
             elif code == GATHER:

@@ -33,14 +33,17 @@ class Linear(NamedTuple):
 
 
 @kernel
-def linear(op: Linear, first: int, last: int, panel: int, sums: F32, run: I64) -> None:
+def linear(
+    op: Linear, first: int, last: int, panel: int, skipped: int, sums: F32, run: I64
+) -> None:
+    """The weights are `skipped` elements after the operation's own."""
     rows, pack = last - first, pack_of(op.weights)
     tiles = count_parts(rows, TILE_ROWS)
     chunks = count_parts(op.steps, _TWO_TILE_CHUNK_STEPS if tiles == 2 else _CHUNK_STEPS)
     for chunk in range(chunks):
         begin, end = even_share(op.steps, chunks, chunk)
         steps = end - begin
-        start, size = (panel * op.steps + begin) * PANEL * pack, steps * PANEL * pack
+        start, size = skipped + (panel * op.steps + begin) * PANEL * pack, steps * PANEL * pack
         # What follows in memory is usually what this thread needs next.
         set_run(run, start, start + HALF_PANEL * pack, start + size, start + size + size // 2)
         for tile in range(tiles):

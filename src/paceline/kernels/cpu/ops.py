@@ -11,6 +11,7 @@ from paceline.errors import StartupError
 from paceline.kernels.cpu import attention, interpreter, linear, rowwise, sampling, target
 from paceline.kernels.cpu.buffers import BatchInputs, Buffer, BufferPool
 from paceline.kernels.cpu.exchange import Exchange
+from paceline.kernels.cpu.linear_commands import GATES, record_linear, record_mixture
 from paceline.kernels.cpu.packing import PackedMatrix, Packer
 from paceline.kernels.cpu.pointer import BF16, F16, F32, Floats, operand_of
 from paceline.kernels.cpu.record import lay_out
@@ -22,6 +23,7 @@ from paceline.kernels.ops import (
     Batch,
     Draws,
     Forward,
+    Mixture,
     Norm,
     Rows,
     WeightSpace,
@@ -134,17 +136,19 @@ class CpuOps:
         return y
 
     def linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
-        return self._linear(x, matrix, linear.WRITE, self._take(F32, matrix.outputs, x.rows))
+        return record_linear(
+            self._program, x, matrix, linear.WRITE, self._take(F32, matrix.outputs, x.rows)
+        )
 
     def add_linear(
         self, total: Buffer, x: Buffer, matrix: PackedMatrix, norm: Norm | None = None
     ) -> Buffer:
         y = self._take(F32, total.width, total.rows) if norm else total
         if self._exchange:
-            self._linear(x, matrix, linear.WRITE, self._exchange.part(y))
+            record_linear(self._program, x, matrix, linear.WRITE, self._exchange.part(y))
             self._exchange.sum_into(self._program, y, adds=not norm)
         else:
-            self._linear(x, matrix, linear.WRITE if norm else linear.ADD, y)
+            record_linear(self._program, x, matrix, linear.WRITE if norm else linear.ADD, y)
         if norm:
             arguments = lay_out(
                 rowwise.AddNormed,
@@ -158,13 +162,22 @@ class CpuOps:
             self._program.add(interpreter.ADD_NORMED, arguments, y.rows, rowwise.ROWS_PER_TASK)
         return total
 
+    def add_mixture(self, total: Buffer, x: Buffer, mixture: Mixture) -> Buffer:
+        y = self._exchange.part(total) if self._exchange else total
+        record_mixture(self._program, self._take, self._stored, x, mixture, y, adds=y is total)
+        if self._exchange:
+            self._exchange.sum_into(self._program, total, adds=True)
+        return total
+
     def joined_linear(
         self, x: Buffer, matrix: PackedMatrix, first: int, width: int, cap: float | None = None
     ) -> Buffer:
         exchange, ending = self._exchange, linear.CAP if cap else linear.WRITE
         y = exchange.common(width, x.rows) if exchange else self._take(F32, width, x.rows)
         self._program.keep(y.memory)
-        self._linear(x, matrix, ending, replace(y, memory=y.memory[4 * first :]), cap or 0)
+        record_linear(
+            self._program, x, matrix, ending, replace(y, memory=y.memory[4 * first :]), cap or 0
+        )
         if exchange:
             exchange.meet(self._program)
         return y
@@ -173,7 +186,7 @@ class CpuOps:
         self, x: Buffer, matrix: PackedMatrix, activation: Activation = "silu"
     ) -> Buffer:
         y = self._take(self._operand, matrix.outputs, x.rows)
-        return self._linear(x, matrix, linear.SILU if activation == "silu" else linear.GELU, y)
+        return record_linear(self._program, x, matrix, GATES[activation], y)
 
     def attention(self, qkv: Buffer, layer: Attention, batch: Batch) -> Buffer:
         inputs, cache, size = self._inputs, layer.cache, layer.head_size
@@ -229,30 +242,8 @@ class CpuOps:
         assert self._sampler and logits.data_ptr() == self._sampler.logits.address
         return self._sampler.run(draws)
 
-    def _linear(
-        self, x: Buffer, matrix: PackedMatrix, ending: int, y: Buffer, cap: float = 0
-    ) -> Buffer:
-        assert x.width == matrix.inputs
-        arguments = lay_out(
-            linear.Linear,
-            x=x.address,
-            x_stride=x.stride,
-            weights=matrix.address,
-            steps=matrix.steps,
-            bias=self._program.keep(matrix.bias),
-            ending=ending,
-            cap=cap,
-            y=y.address,
-            gated=y.address,
-            y_stride=y.stride,
-        )
-        self._program.add(
-            interpreter.LINEAR, arguments, x.rows, linear.ROWS_PER_TASK, matrix.panels
-        )
-        return y
-
-    def _take(self, element: type[Floats], width: int, rows: int) -> Buffer:
-        buffer = self._buffers.take(element, width, rows)
+    def _take(self, element: type[Floats], width: int, rows: int, copies: int = 1) -> Buffer:
+        buffer = self._buffers.take(element, width, rows, copies)
         self._program.keep(buffer.memory)
         return buffer
 

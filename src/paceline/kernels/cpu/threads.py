@@ -29,6 +29,9 @@ _WORKSPACE = {
 }
 
 
+_ONE = np.ones(1, np.int64)
+
+
 def address(array: NDArray[Any]) -> int:
     return array.ctypes.data
 
@@ -51,6 +54,10 @@ class Program:
         """`rows` is the address at which each step gives the number of rows."""
         fields = {"rows": rows, "rows_per_task": per_task, "columns": columns}
         self._commands.append(lay_out(Command, code=code, arguments=self.keep(arguments), **fields))
+
+    def add_once(self, code: int, arguments: NDArray[np.int64]) -> None:
+        """A command of one task."""
+        self.add(code, arguments, address(_ONE), 1)
 
     def finish(self) -> None:
         length = len(self._commands)

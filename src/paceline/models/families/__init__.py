@@ -3,7 +3,17 @@
 from collections.abc import Callable
 
 from paceline.models.architecture import Architecture, Config
-from paceline.models.families import gemma, glm, llama, mistral, phi3, qwen2, qwen3
+from paceline.models.families import (
+    gemma,
+    glm,
+    llama,
+    mistral,
+    mixtral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "gemma2": gemma.describe_2,
@@ -13,7 +23,9 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
     "llama": llama.describe,
     "ministral": mistral.describe,
     "mistral": mistral.describe,
+    "mixtral": mixtral.describe,
     "phi3": phi3.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
+    "qwen3_moe": qwen3_moe.describe,
 }

@@ -1,0 +1,105 @@
+"""Records the commands that multiply by weights."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.kernels.cpu import experts, interpreter, linear, rowwise
+from paceline.kernels.cpu.buffers import Buffer
+from paceline.kernels.cpu.packing import PackedMatrix
+from paceline.kernels.cpu.pointer import F32, Floats, operand_of
+from paceline.kernels.cpu.record import lay_out
+from paceline.kernels.cpu.threads import Program
+from paceline.kernels.ops import Mixture
+
+Take: TypeAlias = Callable[[type[Floats], int, int, int], Buffer]  # as `BufferPool.take`
+GATES = {"silu": linear.SILU, "gelu_tanh": linear.GELU}
+
+
+def record_linear(
+    program: Program, x: Buffer, matrix: PackedMatrix, ending: int, y: Buffer, cap: float = 0
+) -> Buffer:
+    arguments = _linear_arguments(program, x, matrix, ending, y, cap)
+    program.add(interpreter.LINEAR, arguments, x.rows, linear.ROWS_PER_TASK, matrix.panels)
+    return y
+
+
+def record_mixture(
+    program: Program,
+    take: Take,
+    stored: type[Floats],
+    x: Buffer,
+    mixture: Mixture,
+    y: Buffer,
+    adds: bool,
+) -> None:
+    count, chosen, operand = len(mixture.downs), mixture.chosen, operand_of(stored)
+    scores = record_linear(program, x, mixture.router, linear.WRITE, take(F32, count, x.rows, 1))
+    sorted_x, sorted_y = take(operand, x.width, x.rows, chosen), take(F32, y.width, x.rows, chosen)
+    hidden = take(operand, mixture.gate_ups[0].outputs, x.rows, chosen)
+    visits = len(sorted_y.as_tensor())
+
+    def scratch(length: int) -> int:
+        return program.keep(np.zeros(length, np.int32))
+
+    pieces, piece_count = scratch(visits * experts.PIECE), program.keep(np.zeros(1, np.int64))
+    mix = lay_out(
+        experts.Mix,
+        rows=x.rows,
+        experts=count,
+        chosen=chosen,
+        renormalizes=mixture.renormalizes,
+        scores=scores.address,
+        scores_stride=scores.stride,
+        picks=scratch(visits),
+        weights=scratch(visits),
+        places=scratch(visits),
+        starts=scratch(count + 1),
+        pieces=pieces,
+        piece_count=piece_count,
+        x=x.address,
+        sorted_x=sorted_x.address,
+        x_stride=x.stride,
+        sorted_y=sorted_y.address,
+        y=y.address,
+        y_stride=y.stride,
+        width=y.width,
+        adds=adds,
+    )
+
+    def through(inputs: Buffer, matrices: Sequence[PackedMatrix], ending: int, to: Buffer) -> None:
+        (stride,) = {b.address - a.address for a, b in pairwise(matrices)} or {0}
+        first = program.keep(_linear_arguments(program, inputs, matrices[0], ending, to, 0))
+        arguments = lay_out(
+            experts.ExpertLinear, linear=first, stride=stride // stored.size, pieces=pieces
+        )
+        program.add(interpreter.EXPERT_LINEAR, arguments, piece_count, 1, matrices[0].panels)
+
+    program.add(interpreter.ROUTE, mix, x.rows, rowwise.ROWS_PER_TASK)
+    program.add_once(interpreter.SORT_VISITS, mix)
+    program.add(interpreter.SPREAD, mix, x.rows, rowwise.ROWS_PER_TASK)
+    through(sorted_x, mixture.gate_ups, GATES[mixture.activation], hidden)
+    through(hidden, mixture.downs, linear.WRITE, sorted_y)
+    program.add(interpreter.COMBINE, mix, x.rows, rowwise.ROWS_PER_TASK)
+
+
+def _linear_arguments(
+    program: Program, x: Buffer, matrix: PackedMatrix, ending: int, y: Buffer, cap: float
+) -> NDArray[np.int64]:
+    assert x.width == matrix.inputs
+    return lay_out(
+        linear.Linear,
+        x=x.address,
+        x_stride=x.stride,
+        weights=matrix.address,
+        steps=matrix.steps,
+        bias=program.keep(matrix.bias),
+        ending=ending,
+        cap=cap,
+        y=y.address,
+        gated=y.address,
+        y_stride=y.stride,
+    )
