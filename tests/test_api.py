@@ -236,7 +236,7 @@ def test_a_prompt_past_the_context(server, stream):
         (TEXT, {"prompt": ["a" * 60] * 16, "n": 128, "echo": True, "logprobs": 20}, 400, "2097152"),
         (CHAT, {"messages": []}, 400, "messages"),
         (CHAT, {"messages": [{"role": "user"}]}, 400, "needs content"),
-        (CHAT, {"messages": [{"role": "user", "content": [0] * 10**5}]}, 400, "16384 parts"),
+        (CHAT, {"messages": [{"role": "user", "content": [0] * 10**5}]}, 400, "16384 messages"),
         (CHAT, {"messages": [{"role": "robot"}]}, 400, "'robot'"),
         (
             CHAT,

@@ -197,7 +197,7 @@ def test_choices_end_their_thinking_apart(server):
     ("outputs", "pattern"),
     [
         ({"regex": r" \d{3}/[a-c]"}, r" \d{3}/[a-c]"),
-        ({"choice": ["yes", 'n"o', "語"]}, 'yes|n"o|語'),
+        ({"choice": ["yes", 'n"o', "語\x7f"]}, 'yes|n"o|語\x7f'),
         ({"grammar": 'root ::= "x" [0-4] ("!" | "?")'}, "x[0-4][!?]"),
         ({"grammar": 'start: "a" B\nB: /b{2}/'}, "abb"),
         ({"json": json.dumps({"const": [1, "a"]})}, re.escape('[1, "a"]')),
@@ -234,6 +234,8 @@ REFUSED = [
     ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "give one of"),
     ({"structured_outputs": {"json": "{"}}, "not JSON"),
     ({"response_format": {"type": "json_schema"}}, "go together"),
+    ({"structured_outputs": {"grammar": "root ::= ("}}, "neither Lark nor GBNF"),
+    (schema_format(PERSON) | {"continue_final_message": True}, "has begun"),
     ({"tool_choice": "required"}, "no tools"),
     ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "'x'"),
     ({"tools": TOOLS, "tool_choice": {"type": "custom"}}, "tool_choice"),
@@ -317,6 +319,11 @@ def test_messages_streamed_and_not(server):
         answer = server.claude.messages.create(**asked | fields)
         return answer.content[0].text, answer.stop_reason, answer.stop_sequence
 
+    hidden = {"type": "adaptive", "display": "omitted"}
+    answer = server.claude.messages.create(
+        model="m", messages=user(3), max_tokens=9, thinking=hidden
+    )
+    assert (answer.content[0].thinking, answer.content[1].text) == ("", "early")
     assert ending() == ("Good night", "end_turn", None)
     assert ending(max_tokens=1) == ("Good ", "max_tokens", None)
     assert ending(stop_sequences=["gh"]) == ("Good ni", "stop_sequence", "gh")

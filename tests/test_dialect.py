@@ -124,3 +124,21 @@ def test_null_content_and_a_list_of_parts_give_the_same_prompt_as_strings(load, 
 def test_a_template_gets_past_arguments_as_an_object(load, given, shown):
     prompt = render(load(TEMPLATES["hermes"]), ASKED, called(given))
     assert f'"arguments": {json.dumps(shown)}}}\n</tool_call>' in prompt
+
+
+def test_every_system_message_reaches_a_template_that_keeps_only_one(load):
+    source = "{{ (messages | selectattr('role', '==', 'system') | list or [{}])[-1].content }}"
+    orders = [{"role": role, "content": f"By {role}."} for role in ("system", "developer")]
+    prompt = render(load(source + "{{ messages[-1].content }}"), *orders, ASKED)
+    assert all(it in prompt for it in ("By system.", "By developer.", "Does get_weather"))
+
+
+@pytest.mark.parametrize("name", ["hermes", "smollm2"])
+def test_a_user_may_speak_after_a_result_where_roles_must_alternate(load, name):
+    strict = (
+        "{% for m in messages %}{% if m.role == 'user' and not loop.first"
+        " and loop.previtem.role in ('user', 'tool') %}"
+        "{{ raise_exception('roles must alternate') }}{% endif %}{% endfor %}"
+    )
+    history = ASKED, called("{}"), result("fog"), {"role": "user", "content": "And Rome?"}
+    assert "And Rome?" in render(load(strict + TEMPLATES[name]), *history)

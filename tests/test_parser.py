@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from toolkit import SCHEMAS
 
 from paceline.chat.answer import Answer, TextOptions
+from paceline.chat.bare_values import as_json
 from paceline.chat.grammar import Grammar, choice_content, json_content, regex_content
 from paceline.chat.markup import Markup, Thinking, ToolUse, words
 from paceline.chat.parser import Parser
@@ -147,6 +148,7 @@ def call(name="get", arguments="{}"):
         ("mistral", '[TOOL_CALLS] [{"name": "get", "arguments": {}, "id": "abcdefghi"}]', call()),
         ("llama-3", '{"type": "function", "name": "get", "parameters": {}}', call()),
         ("llama-3", '{"name": "Bob", "age": 3}', [("content", '{"name": "Bob", "age": 3}')]),
+        ("llama-3", '{"name": "get"}', [("content", '{"name": "get"}')]),
         ("glm-4", "get well soon", [("content", "get well soon")]),
         ("glm-4", "One moment.<|assistant|>get\n{}", [("content", "One moment."), *call()]),
         (
@@ -161,6 +163,22 @@ def call(name="get", arguments="{}"):
 )
 def test_outputs_as_models_really_write_them(name, text, found):
     assert parse(markup_of(FORMATS[name]), text) == found
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/$defs/digit"}, "1", "1"),
+        ({"allOf": [{"type": "string"}]}, "123", "123"),
+        ({"type": ["string", "null"]}, '"hello"', '"hello"'),
+        ({"type": ["string", "number"]}, "1", 1),
+        ({"$ref": "#/properties/a"}, "[1]", [1]),
+    ],
+)
+def test_a_bare_value_takes_its_type_from_the_schema(schema, text, value):
+    root = {"properties": {"a": schema}, "$defs": {"digit": {"type": "string", "enum": ["1"]}}}
+    assert json.loads(as_json(text, "a", root, is_enforced=False)) == value
 
 
 def test_a_call_under_a_grammar_is_passed_on_as_it_comes():

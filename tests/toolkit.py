@@ -9,6 +9,7 @@ WEATHER = {
         "code": {"type": "string", "pattern": "^[0-9]{3}$"},
         "note": {"anyOf": [{"type": "string", "maxLength": 4}, {"type": "null"}]},
         "where": {"$ref": "#/$defs/place"},
+        "until": {"type": "array", "items": {"$ref": "#/properties/days"}, "maxItems": 1},
     },
     "required": ["city", "days"],
     "$defs": {

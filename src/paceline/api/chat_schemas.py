@@ -13,6 +13,7 @@ MAX_PARTS = 16384  # in all the messages of a chat
 MAX_TOOLS = 1024
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
 ToolName = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.:-]{1,128}$")]
 
 
@@ -69,7 +70,7 @@ class FunctionCall(Body):
 
 
 class ToolCall(Body):
-    harmless = {"index": ANY}
+    harmless = {"index": ANY, "provider_specific_fields": ANY}
 
     id: str = ""
     type: Literal["function"] = "function"
@@ -79,7 +80,9 @@ class ToolCall(Body):
 class ChatMessage(Body):
     harmless = {
         "tool_calls": ([],),
-        **dict.fromkeys(["annotations", "cache_control", "parsed"], ANY),
+        **dict.fromkeys(
+            ["annotations", "cache_control", "parsed", "provider_specific_fields"], ANY
+        ),
     }
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -189,6 +192,7 @@ class TemplateOptions(Body):
     continue_final_message: bool = False
     chat_template_kwargs: Json = {}
     reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Choice = ToolChoice()
 
@@ -198,9 +202,9 @@ class TemplateOptions(Body):
 
     @property
     def variables(self) -> Json:
-        variables: Json = {}
+        variables: Json = {"verbosity": self.verbosity} if self.verbosity else {}
         if effort := self.reasoning_effort:
-            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         variables |= self.chat_template_kwargs
         # DeepSeek's templates have another name for it.
         return (

@@ -33,7 +33,7 @@ async def chat_job(request: Request, body: ChatRequest, clamp: bool = False) -> 
         raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
 
     def prepare() -> tuple[list[Prompt], Markup]:
-        text, rule = model.render(body.messages, body), content_rule(body)
+        text, rule = model.render(body.messages, body), content_rule(model, body)
         tokens = model.prompt_tokens(text, body.add_special_tokens, "messages")
         markup = chat_markup(model, body, text, rule is not None)
         sampling = model.sampling(
@@ -48,7 +48,7 @@ async def chat_job(request: Request, body: ChatRequest, clamp: bool = False) -> 
             Prompt(model.chain(tokens, request.scope["tenant"], body.cache_salt), sampling)
         ], markup
 
-    prompts, markup = await off_loop(request, model.deployment.quota, body.n, prepare)
+    prompts, markup = await off_loop(request, model.deployment.quota, body.n, prepare, _lane(body))
     return await _job(request, model, body, prompts, markup, not body.continue_final_message)
 
 
@@ -67,18 +67,22 @@ async def completion_job(request: Request, body: CompletionRequest) -> Job:
         return Prompt(chain, sampling, text)
 
     def prepare() -> tuple[list[Prompt], Markup]:
-        rule = content_rule(body)
+        rule = content_rule(model, body)
         grammar = write_grammar(model, markup := Markup(is_enforced=rule is not None), rule)
         return [prepare_one(prompt, grammar) for prompt in body.prompt], markup
 
     choices = body.n * len(body.prompt)
-    prompts, markup = await off_loop(request, model.deployment.quota, choices, prepare)
+    prompts, markup = await off_loop(request, model.deployment.quota, choices, prepare, _lane(body))
     if echoed is not None:
         count = sum(len(prompt.chain.tokens) for prompt in prompts) * body.n * (1 + echoed)
         if count > MAX_ECHOED_LOGPROBS:
             message = f"echo would give {count} logprobs; the limit is {MAX_ECHOED_LOGPROBS}"
             raise RequestError(message, param="logprobs")
     return await _job(request, model, body, prompts, markup, starts_text=False)
+
+
+def _lane(body: Generation) -> str | None:
+    return "grammar" if body.structured_outputs and body.structured_outputs.grammar else None
 
 
 async def _job(

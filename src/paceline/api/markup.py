@@ -13,7 +13,7 @@ from paceline.protocol import ThinkingLimit
 _ANY_OBJECT = {"type": "object"}
 
 
-def content_rule(body: Generation) -> str | None:
+def content_rule(model: ServedModel, body: Generation) -> str | None:
     form, outputs = body.response_format, body.structured_outputs
     if form and outputs:
         raise RequestError(
@@ -28,7 +28,7 @@ def content_rule(body: Generation) -> str | None:
     if outputs.choice:
         return grammar.choice_content(outputs.choice)
     if outputs.grammar:
-        return grammar.grammar_content(outputs.grammar)
+        return model.grammars.to_lark(outputs.grammar)
     return grammar.json_content(_ANY_OBJECT if outputs.json_ is None else outputs.json_)
 
 
@@ -36,6 +36,9 @@ def chat_markup(model: ServedModel, body: ChatRequest, prompt: str, has_rule: bo
     tools = _tool_use(model, body, has_rule)
     is_enforced = has_rule or bool(tools and tools.strict)
     begun = body.messages[-1].text if body.continue_final_message else ""
+    if begun and (has_rule or (tools and tools.required)):
+        message = "a message that has begun can't be continued under a schema or a required call"
+        raise RequestError(message, param="messages")
     # A grammar leaves room for thinking only where it is expected. Else it is merely recognized.
     is_expected = model.template.knows_thinking and bool(
         body.variables.get("enable_thinking", True)

@@ -112,10 +112,9 @@ class MessagesToolChoice(Body):
 
 
 class ThinkingOptions(Body):
-    harmless = {"display": ("summarized",)}
-
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
     budget_tokens: int | None = Field(default=None, ge=0, lt=2**31)
+    display: Literal["summarized", "omitted"] = "summarized"
 
 
 class OutputFormat(Body):
@@ -129,7 +128,9 @@ class OutputConfig(Body):
 
 
 class CountRequest(Body):
-    harmless = dict.fromkeys(["metadata", "service_tier", "cache_control", "speed"], ANY)
+    harmless = dict.fromkeys(["metadata", "service_tier", "cache_control", "speed"], ANY) | {
+        "context_management": ({"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},),
+    }
 
     model: str | None = None
     messages: Annotated[
@@ -172,7 +173,9 @@ async def create_message(body: MessagesRequest, request: Request) -> Response:
     sampling = body.model_dump(include={"max_tokens", "temperature", "top_p", "top_k"})
     # Clients must give max_tokens, and often give more than a small context holds.
     job = await chat_job(request, body.as_chat(stop=body.stop_sequences, **sampling), clamp=True)
-    return Reply(job, MessagesFormat(job, body.max_tokens), body.stream)
+    return Reply(
+        job, MessagesFormat(job, body.max_tokens, body.thinking.display != "omitted"), body.stream
+    )
 
 
 @router.post("/v1/messages/count_tokens")

@@ -8,7 +8,7 @@ import msgspec
 from paceline.api.blocks import BlockFormat
 from paceline.api.errors import anthropic_error
 from paceline.api.job import Job
-from paceline.chat.answer import Part
+from paceline.chat.answer import Delta, Part
 from paceline.chat.tool_formats import Json
 from paceline.errors import RequestError
 
@@ -20,9 +20,16 @@ _DELTAS = {
 
 
 class MessagesFormat(BlockFormat):
-    def __init__(self, job: Job, max_tokens: int) -> None:
+    def __init__(self, job: Job, max_tokens: int, shows_thinking: bool) -> None:
         super().__init__(job)
+        self._shows_thinking = shows_thinking
         self._id, self._max_tokens = f"msg_{uuid.uuid4().hex}", max_tokens
+
+    def chunks(self, index: int, delta: Delta) -> Iterator[Json]:
+        for part in delta.parts:
+            if part.kind == "reasoning" and not self._shows_thinking:
+                part.pieces = []
+        return super().chunks(index, delta)
 
     def opening(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self._answer()}

@@ -5,7 +5,15 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from paceline.api.chat_schemas import MAX_TOOLS, ChatRequest, Effort, Function, few_parts, text_as
+from paceline.api.chat_schemas import (
+    MAX_TOOLS,
+    ChatRequest,
+    Effort,
+    Function,
+    Verbosity,
+    few_parts,
+    text_as,
+)
 from paceline.api.errors import translated
 from paceline.api.jobs import chat_job
 from paceline.api.reply import Reply
@@ -102,9 +110,8 @@ class TextFormat(Body):
 
 
 class TextOptions(Body):
-    harmless = {"verbosity": ("medium",)}
-
     format: TextFormat = TextFormat()
+    verbosity: Verbosity | None = None
 
 
 class ReasoningOptions(Body):
@@ -115,6 +122,7 @@ class ReasoningOptions(Body):
 
 class ResponsesRequest(Body):
     harmless = Generation.harmless | {
+        "client_metadata": ANY,
         "background": (False,),
         "include": ([], ["reasoning.encrypted_content"]),
         "stream_options": ANY,
@@ -155,12 +163,11 @@ class ResponsesRequest(Body):
     def as_chat(self) -> ChatRequest:
         form = self.text.format
         schema = None if form.schema_ is None else {"schema": form.schema_}
-        chat = self.model_dump(include=ChatRequest.model_fields.keys() - {"tools"}) | {
+        chat = {name: value for name, value in self if name in ChatRequest.model_fields} | {
+            "verbosity": self.text.verbosity,
             "messages": self._messages(),
             "max_tokens": self.max_output_tokens,
-            "tools": [
-                {"type": it.type, "function": it.model_dump(exclude={"type"})} for it in self.tools
-            ],
+            "tools": [{"type": it.type, "function": it} for it in self.tools],
             "response_format": {"type": form.type, "json_schema": schema},
             "reasoning_effort": self.reasoning.effort,
         }
@@ -200,7 +207,11 @@ def _parts(texts: list[Text]) -> list[Json]:
 @router.post("/v1/responses")
 async def create_response(body: ResponsesRequest, request: Request) -> Response:
     job = await chat_job(request, body.as_chat())
-    echoed = {"instructions", "max_output_tokens", "parallel_tool_calls", "reasoning", "text"}
-    echoed |= {"temperature", "top_p", "tools", "tool_choice"}
-    settings = body.model_dump(include=echoed, by_alias=True, exclude_none=True)
+    echoed = "instructions", "max_output_tokens", "parallel_tool_calls", "temperature", "top_p"
+    # Not dumped by pydantic, which is slow to copy a large schema.
+    settings = {name: getattr(body, name) for name in (*echoed, "tool_choice")} | {
+        "reasoning": dict(body.reasoning),
+        "text": {"format": {key.rstrip("_"): it for key, it in body.text.format if it is not None}},
+        "tools": list(map(dict, body.tools)),
+    }
     return Reply(job, ResponsesFormat(job, settings), body.stream)

@@ -149,7 +149,6 @@ class Generation(Body):
         "response_format": ({"type": "text"},),
         "structured_outputs": ({},),
         "prompt_cache_options": ANY,
-        "verbosity": ("medium",),
         "modalities": (["text"],),
         "best_of": (1,),
         "suffix": ("",),

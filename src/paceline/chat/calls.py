@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from paceline.chat.bare_values import as_json, properties_of
+from paceline.chat.bare_values import as_json
 from paceline.chat.cursor import SPACE, Cursor, MismatchError, Step
 from paceline.chat.markup import ToolUse, words
 from paceline.chat.pieces import Emit, Trimmer
@@ -90,6 +90,8 @@ class CallReader:
             if not (yield from cursor.accept(",")):
                 break
         yield from cursor.expect("}")
+        if self._form.is_unmarked and "arguments" not in fields:
+            raise MismatchError  # it is only an answer with a "name"
         self._finish(fields.get("name"), fields.get("arguments", "{}"))
 
     def _named(self, middle: str) -> Step[None]:
@@ -116,7 +118,7 @@ class CallReader:
 
     def _pairs(self, name: str, pair: Pair) -> Step[str]:
         cursor, pieces = self._cursor, list[str]()
-        schemas, end = properties_of(self._tools.schemas[name]), words(pair.after)[0]
+        schema, end = self._tools.schemas[name], words(pair.after)[0]
         sink, comma = self._begin(name, pieces), ""
         sink("{")
         while (yield from cursor.accept(pair.before)):
@@ -127,7 +129,8 @@ class CallReader:
             value = "".join(parts)
             if pair.middle.endswith("\n"):
                 value = value.removeprefix("\n").removesuffix("\n")
-            sink(f"{comma}{to_json(key)}: {as_json(value, schemas.get(key))}")
+            value = as_json(value, key, schema, self._is_enforced and name in self._tools.strict)
+            sink(f"{comma}{to_json(key)}: {value}")
             comma = ", "
         yield from cursor.expect(words(self._form.after)[0])
         sink("}")

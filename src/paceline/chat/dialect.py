@@ -48,8 +48,18 @@ class Dialect:
         self._shows_results = bool(known) and "Trial result" in shown(
             *self._calls("", [_CALL]), _RESULT
         )
-        system = {"role": "system", "content": "Trial order"}
-        self._shows_system = "Trial order" in render([system, _ASKED], None)
+
+        def accepts(*messages: Json) -> bool:
+            texts = render(list(messages), None) or render(list(messages), [_TOOL])
+            return all(it["content"] in texts for it in messages)
+
+        orders = [{"role": "system", "content": f"Trial order {number}"} for number in (1, 2)]
+        self._most_systems = None if accepts(*orders, _ASKED) else int(accepts(orders[0], _ASKED))
+        if not accepts(_ASKED):  # so nothing can be learnt from what else it refuses
+            self._most_systems = None
+        self._takes_two_users = not accepts(_ASKED) or accepts(_ASKED, _ASKED | {"content": "More"})
+        after_result = shown(*self._calls("", [_CALL]), _RESULT, _ASKED)
+        self._takes_user_after_result = bool(after_result)
 
     def adapt(
         self, messages: list[Json], tools: list[Json]
@@ -67,9 +77,9 @@ class Dialect:
                 adapted += (
                     [rest | it for it in self._calls(rest["content"], calls)] if calls else [rest]
                 )
-        if not tools or self._shows_tools:
-            return adapted, tools or None
-        return self._with_prompt(adapted, tools), None
+        if tools and not self._shows_tools:
+            adapted = self._with_prompt(adapted, tools)
+        return self._in_accepted_order(adapted), tools if tools and self._shows_tools else None
 
     def _calls(self, content: str, calls: list[Call]) -> list[Json]:
         calls = [call._replace(id=_short_id(call.id)) for call in calls]
@@ -91,12 +101,32 @@ class Dialect:
 
     def _with_prompt(self, messages: list[Json], tools: list[Json]) -> list[Json]:
         prompt = _TOOL_PROMPT.format(tools=to_json(tools), example=self.form.write([_EXAMPLE]))
-        first, *rest = messages
-        if first["role"] == "system":
-            return [first | {"content": f"{first['content']}\n\n{prompt}"}, *rest]
-        if self._shows_system:
-            return [{"role": "system", "content": prompt}, *messages]
-        return [first | {"content": f"{prompt}\n\n{first['content']}"}, *rest]
+        if messages[0]["role"] == "system":
+            return [_followed_by(messages[0], prompt), *messages[1:]]
+        return [{"role": "system", "content": prompt}, *messages]
+
+    def _in_accepted_order(self, messages: list[Json]) -> list[Json]:
+        """Join the messages that the template would drop, or refuse to have side by side."""
+        if self._most_systems is not None:
+            orders = [it["content"] for it in messages if it["role"] == "system"]
+            if len(orders) > self._most_systems:
+                first = {
+                    "role": "system" if self._most_systems else "user",
+                    "content": "\n\n".join(orders),
+                }
+                messages = [first, *(it for it in messages if it["role"] != "system")]
+        joins = {"user": not self._takes_two_users, "tool": not self._takes_user_after_result}
+        runs: list[list[Json]] = []
+        for message in messages:
+            if runs and message["role"] == "user" and joins.get(runs[-1][0]["role"]):
+                runs[-1].append(message)
+            else:
+                runs.append([message])
+        return [_followed_by(first, *(it["content"] for it in rest)) for first, *rest in runs]
+
+
+def _followed_by(message: Json, *texts: str) -> Json:
+    return message | {"content": "\n\n".join([message["content"], *texts])}
 
 
 def _format_of(text: str) -> ToolFormat | None:

@@ -6,12 +6,11 @@ from collections.abc import Collection
 from typing import Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
 from paceline.chat.bare_values import is_bare, properties_of
 from paceline.chat.markup import Markup, Thinking, ToolUse, words
 from paceline.chat.tool_formats import Json, Pair, ToolFormat, to_json
-from paceline.errors import RequestError, one_line
+from paceline.errors import RequestError
 
 MAX_GRAMMAR_BYTES = 1 << 20
 _ANY_TEXT, _GAP = "/(?s:.*)/", r"/\n{1,2}/?"
@@ -19,7 +18,12 @@ _ANY_TEXT, _GAP = "/(?s:.*)/", r"/\n{1,2}/?"
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 _TOKEN_LIKE = re.compile(r"(?=(<[^<>]{1,64}>|\[[^][]{1,64}\]))")
-_COMBINERS = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "patternProperties", "enum", "const"}
+# The keywords that say more about an object's keys than `properties` and `required` do.
+_BEYOND_PROPERTIES = {
+    *("$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "not", "if", "enum", "const"),
+    *("minProperties", "maxProperties", "patternProperties", "propertyNames"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+}
 
 
 def json_content(schema: Json) -> str:
@@ -31,15 +35,7 @@ def regex_content(pattern: str) -> str:
 
 
 def choice_content(choices: list[str]) -> str:
-    return f"start: CHOICE\nCHOICE: {' | '.join(map(to_json, choices))}"
-
-
-def grammar_content(text: str) -> str:
-    """From Lark or GBNF."""
-    try:
-        return any_to_lark(text)
-    except Exception as error:  # the library raises plain Exceptions
-        raise RequestError(f"the grammar is neither Lark nor GBNF: {one_line(error)}") from error
+    return f"start: CHOICE\nCHOICE: {' | '.join(map(_quoted, choices))}"
 
 
 class Grammar:
@@ -103,7 +99,7 @@ class Grammar:
             arguments = self._rule(_json_rule(schema or {"type": "object"}))
         if form.middle is None:
             # In JSON's own lexemes, so that an answer in JSON can begin in the same way.
-            named = to_json(f'"{name}", "{form.arguments_key}": ')
+            named = _quoted(f'"{name}", "{form.arguments_key}": ')
             return rf'"{{" "\"name\"" ": " {named} {arguments} "}}"'
         if form.id_marker:
             head = f"{self._literal(name + form.id_marker)} /[a-zA-Z0-9]{{9}}/"
@@ -123,12 +119,10 @@ class Grammar:
                 "be a plain object whose properties are all listed, with plain names",
                 param="tools",
             )
-        definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
         pairs = []
         for key, own in properties.items():
             if not is_bare(own):
-                is_linked = isinstance(own, dict) and '"$ref"' in json.dumps(own)
-                rule = self._rule(_json_rule(definitions | own if is_linked else own))
+                rule = self._rule(_json_rule(_standalone(own, schema)))
                 value = f"{rule} {self._literal(pair.after)}"
             elif "enum" in own:
                 value = f"({' | '.join(self._literal(it + pair.after) for it in own['enum'])})"
@@ -147,7 +141,7 @@ class Grammar:
         ]
         parts = re.split(f"({'|'.join(markers)})", text) if markers else [text]
         spelled = (
-            f"<[{self._added[it]}]>" if index % 2 else it and to_json(it)
+            f"<[{self._added[it]}]>" if index % 2 else it and _quoted(it)
             for index, it in enumerate(parts)
         )
         return " ".join(spelled)
@@ -155,7 +149,7 @@ class Grammar:
     def _text_without(self, marker: str, start: str = "") -> str:
         """Any text that has no such marker, and does not begin with the pattern `start`."""
         terms = [_ANY_TEXT]
-        terms += [f"~({_ANY_TEXT} {to_json(marker)} {_ANY_TEXT})"] * bool(marker)
+        terms += [f"~({_ANY_TEXT} {_quoted(marker)} {_ANY_TEXT})"] * bool(marker)
         terms += [f"~({start} {_ANY_TEXT})"] * bool(start)
         return self._rule(" & ".join(terms), "TEXT")
 
@@ -163,7 +157,7 @@ class Grammar:
         if marker in self._added:
             return f"{self._text_without(marker, start)} <[{self._added[marker]}]>"
         text = self._text_without("", start)
-        return self._rule(f"{text} {to_json(marker)}", options="[lazy]")
+        return self._rule(f"{text} {_quoted(marker)}", options="[lazy]")
 
     def _rule(self, body: str, stem: str = "rule", options: str = "") -> str:
         name = f"{stem}_{len(self._rules)}"
@@ -181,7 +175,21 @@ class Grammar:
 
 def _json_rule(schema: Any) -> str:
     whole = schema if isinstance(schema, dict) else {"allOf": [schema]}
-    return f"%json {json.dumps(whole | {'x-guidance': _SPACING})}"
+    own = whole.get("x-guidance")
+    options = (own if isinstance(own, dict) else {}) | _SPACING
+    return f"%json {json.dumps(whole | {'x-guidance': options})}"
+
+
+def _standalone(part: Any, root: Json) -> Any:
+    """A part of a schema, with its references still leading where they did."""
+    if '"$ref"' not in json.dumps(part):
+        return part
+    moved = json.dumps({"allOf": [part], "$defs": {"root": root}})
+    return json.loads(moved.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+
+
+def _quoted(text: str) -> str:
+    return to_json(text).replace("\x7f", "\\u007f")
 
 
 def _is_flat(schema: Json) -> bool:
@@ -190,7 +198,7 @@ def _is_flat(schema: Json) -> bool:
     if not isinstance(required, list) or not isinstance(properties, dict):
         return False
     is_listed = all(isinstance(key, str) and key in properties for key in required)
-    return is_listed and not schema.keys() & {*_COMBINERS, "minProperties", "dependentRequired"}
+    return is_listed and not schema.keys() & _BEYOND_PROPERTIES
 
 
 def _closed(schema: Json) -> Json:

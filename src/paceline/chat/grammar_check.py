@@ -13,9 +13,10 @@ import threading
 from typing import NoReturn
 
 from llguidance import LLTokenizer
+from llguidance.gbnf_to_lark import any_to_lark
 
 from paceline.channel import Channel
-from paceline.errors import RequestError
+from paceline.errors import RequestError, one_line
 from paceline.kv.keys import digest
 from paceline.matchers import load_lexicon, new_matcher, problem_of
 from paceline.protocol import Lexicon, Message
@@ -26,8 +27,14 @@ _STACK_BYTES = 1 << 20  # a fraction of a replica's, so that what passes has roo
 _REMEMBERED = 4096
 
 
-class _Text(Message):
+class _Question(Message):
     text: str
+    is_source: bool  # Lark or GBNF to be converted, and not a whole grammar to be tried
+
+
+class _Answer(Message):
+    problem: str
+    lark: str = ""
 
 
 class GrammarChecker:
@@ -39,28 +46,36 @@ class GrammarChecker:
     def has_passed(self, grammar: str, tenant: str) -> bool:
         return digest(tenant, grammar) in self._passed
 
+    def to_lark(self, source: str) -> str:
+        """From Lark or GBNF. This blocks, and any threads may call it."""
+        return self._ask(_Question(source, True), "structured_outputs").lark
+
     def check(self, grammar: str, tenant: str, param: str) -> None:
         """This blocks, and any threads may call it."""
         if self.has_passed(grammar, tenant):
             return
+        self._ask(_Question(grammar, False), param)
+        with self._lock:
+            self._passed[digest(tenant, grammar)] = None
+            if len(self._passed) > _REMEMBERED:
+                del self._passed[next(iter(self._passed))]
+
+    def _ask(self, question: _Question, param: str) -> _Answer:
         ours, theirs = socket.socketpair()
         with ours:
             with theirs, self._lock:
                 socket.send_fds(self._forker(), [b"!"], [theirs.fileno()])
             try:
-                channel = Channel(ours, _Text)
-                channel.send(_Text(grammar))
-                problem = channel.receive().text
+                channel = Channel(ours, _Answer)
+                channel.send(question)
+                answer = channel.receive()
             except OSError:
-                problem = (
-                    f"it is nested too deeply, or takes over {MAX_COMPILE_SECONDS} s to compile"
-                )
-        if problem:
-            raise RequestError(f"the schema or grammar can't be used: {problem}", param=param)
-        with self._lock:
-            self._passed[digest(tenant, grammar)] = None
-            if len(self._passed) > _REMEMBERED:
-                del self._passed[next(iter(self._passed))]
+                limit = f"{MAX_COMPILE_SECONDS} s"
+                answer = _Answer(f"it is nested too deeply, or takes over {limit} to compile")
+        if answer.problem:
+            message = f"the schema or grammar can't be used: {answer.problem}"
+            raise RequestError(message, param=param)
+        return answer
 
     def _forker(self) -> socket.socket:
         if not self._process or self._process.poll() is not None:
@@ -83,12 +98,12 @@ def _fork_for_each(gateway: socket.socket) -> None:
     while files := socket.recv_fds(gateway, 1, 1)[1]:
         with socket.socket(fileno=files[0]) as asker:
             if not os.fork():
-                _answer(Channel(asker, _Text), tokenizer)
+                _serve(Channel(asker, _Question), tokenizer)
 
 
-def _answer(asker: Channel, tokenizer: LLTokenizer | None) -> NoReturn:
+def _serve(asker: Channel, tokenizer: LLTokenizer | None) -> NoReturn:
     def work() -> None:
-        asker.send(_Text(_problem(asker.receive().text, tokenizer)))
+        asker.send(_answer(asker.receive(), tokenizer))
 
     try:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -100,12 +115,17 @@ def _answer(asker: Channel, tokenizer: LLTokenizer | None) -> NoReturn:
         os._exit(0)
 
 
-def _problem(grammar: str, tokenizer: LLTokenizer | None) -> str:
+def _answer(question: _Question, tokenizer: LLTokenizer | None) -> _Answer:
     if not tokenizer:
-        return "llguidance can't read this model's tokenizer"
-    matcher = new_matcher(tokenizer, grammar)
+        return _Answer("llguidance can't read this model's tokenizer")
+    if question.is_source:
+        try:
+            return _Answer("", any_to_lark(question.text))
+        except Exception as error:  # noqa: BLE001  # the library raises plain Exceptions
+            return _Answer(f"it is neither Lark nor GBNF: {one_line(error)}")
+    matcher = new_matcher(tokenizer, question.text)
     matcher.compute_bitmask()
-    return problem_of(matcher)
+    return _Answer(problem_of(matcher))
 
 
 if __name__ == "__main__":
