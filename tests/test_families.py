@@ -68,6 +68,16 @@ MODELS = {
     "mixtral": {"family": "mixtral", "num_local_experts": 3, "intermediate_size": 76},
     "qwen3_moe": {"family": "qwen3_moe", "num_experts": 70, "moe_intermediate_size": 12}
     | {"num_hidden_layers": 3, "mlp_only_layers": [1], "norm_topk_prob": False},
+    "deepseek_v2": {"family": "deepseek_v2", "q_lora_rank": None, **tiny.DEEPSEEK},
+    "deepseek_v2, groups": {"family": "deepseek_v2", "topk_method": "group_limited_greedy"}
+    | {"q_lora_rank": 20, "routed_scaling_factor": 3.0, **tiny.DEEPSEEK, **tiny.SMALL_LATENT},
+    "deepseek_v3": {
+        "family": "deepseek_v3",
+        "q_lora_rank": 20,
+        **tiny.DEEPSEEK,
+        **tiny.SMALL_LATENT,
+    }
+    | rope("yarn", factor=4.0, mscale=1.0, mscale_all_dim=0.7, **ORIGINAL),
     "glm": {"family": "glm", "head_dim": 24, "pad_token_id": 0},
     "glm4": {"family": "glm4", "head_dim": 128, "pad_token_id": 0},
 }
@@ -138,6 +148,14 @@ def test_dtypes(saved, flag, used, tolerance, tmp_path):
     with cpu_engine(folder, dtype=flag) as engine:
         assert engine.facts.dtype == used
         assert_matches(folder, engine, tolerance)
+
+
+def test_a_latent_cache_in_bf16(tmp_path):
+    settings = MODELS["deepseek_v2"] | {"num_experts_per_tok": 12}  # so no choice can flip
+    folder = tiny.save_random(tmp_path, dtype=torch.bfloat16, **settings)
+    with cpu_engine(folder) as engine:
+        assert engine.stage.store.part.head_bytes == 32 * (576 + 512) * 2
+        assert_matches(folder, engine, 0.15)
 
 
 def test_yarn_added_as_qwens_model_cards_say(tmp_path):

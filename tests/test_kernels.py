@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from paceline.expert_routing import ExpertRouting
 from paceline.kernels.cpu.ops import CpuOps
 from paceline.kernels.ops import Attention, Batch, Draws, KVCache, Mixture, Norm, WeightSpace
 from paceline.kernels.reference import ReferenceOps
@@ -75,12 +76,14 @@ def test_a_mixture_of_experts(both, experts, chosen):
     router = torch.zeros(experts, 33)
     router[:, 0] = torch.randperm(experts) / 8 - experts / 16
     gates, ups = torch.randn(2, experts, 21, 33) / 6
-    downs = torch.randn(experts, 33, 21) / 5
+    downs, routing = torch.randn(experts, 33, 21) / 5, ExpertRouting(chosen, chosen == 2)
 
     def build(ops):
         embeddings, gated = ops.matrix([table]), list(map(ops.gated_matrix, gates, ups))
         outputs = [ops.matrix([down]) for down in downs]
-        mixture = Mixture(ops.matrix([router]), gated, outputs, "silu", chosen, chosen == 2)
+        mixture = Mixture(
+            ops.matrix([router]), torch.zeros(experts), routing, gated, outputs, "silu"
+        )
 
         def model(batch):
             x = ops.embed(embeddings, batch)
@@ -130,7 +133,9 @@ def test_paged_attention(both, heads, kv_heads, size, window, normed):
             BLOCK_TOKENS,
         )
         cache.memory.bytes.fill(0xFF)  # NaN, which nothing may read
-        layer = Attention(heads, kv_heads, size, size**-0.5, window, rotary, *norms, cache, 0, 1)
+        layer = Attention(
+            heads, kv_heads, size, size, size**-0.5, window, rotary, *norms, cache, 0, 1
+        )
         qkv, out = ops.matrix([table]), ops.matrix([torch.eye(heads * size)])
         return lambda batch: ops.linear(ops.attention(ops.embed(qkv, batch), layer, batch), out)
 

@@ -13,7 +13,9 @@ REQUESTS = [request(i, prompt, 40, seed=i, **SAMPLING) for i, prompt in enumerat
 MIXED = {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}
 MODELS = {
     "full": {"dtype": torch.bfloat16, "head_dim": 64, "num_attention_heads": 8},
-    "experts": {"family": "mixtral", "dtype": torch.bfloat16, "num_local_experts": 5},
+    "experts, latent": {"family": "deepseek_v3", "dtype": torch.bfloat16, "q_lora_rank": 20}
+    | tiny.DEEPSEEK
+    | tiny.SMALL_LATENT,
     "wide window": {"family": "mistral", "sliding_window": 530},
     "mixed windows": {"family": "qwen3", "head_dim": 24, "num_hidden_layers": 3, **MIXED},
 }

@@ -14,6 +14,9 @@ BOS, EOS = 0, 1
 OWL = "🦉".encode()
 # Tokens of several bytes. Nothing merges into them, so only a model can say them.
 WORDS = [b"go", b" HA", OWL[:2], OWL[2:], OWL[1:], "語".encode()]
+DEEPSEEK = {"num_key_value_heads": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 12}
+DEEPSEEK |= {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
+SMALL_LATENT = {"kv_lora_rank": 22, "qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "v_head_dim": 6}
 VOCABULARY = 2 + 256 + len(WORDS)
 
 
@@ -59,8 +62,11 @@ def save_random(folder, family="llama", dtype=torch.float32, shard="1GB", seed=0
     torch.manual_seed(seed)
     model = build(family, **settings)
     for name, weight in model.named_parameters():  # the library starts biases and norms flat
-        spread = weight.shape[-1] ** -0.5 * 1.5 if weight.dim() == 2 else 0.3
+        spread = weight.shape[-1] ** -0.5 * 1.5 if weight.dim() > 1 else 0.3
         weight.data.normal_("norm" in name, spread)
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer.normal_(0, 0.2)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     save_tokenizer(folder)
     return folder

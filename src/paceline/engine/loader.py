@@ -55,7 +55,7 @@ def load_stage(
     weights = Weights(folder, ties.on_progress)
     dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
     weight_bytes, token_bytes = (
-        it * dtype.itemsize for it in (weights.parameters, 2 * model.head_size)
+        it * dtype.itemsize for it in (weights.parameters, model.head_size + model.value_size)
     )
     parts = [groups.part(it.layers, it.kv_heads, token_bytes) for it in every_shard]
     stride = sum(map(stride_of, parts))

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from paceline.expert_routing import ExpertRouting
 from paceline.memory import SharedMemory
 
 Activations: TypeAlias = Any  # [rows, width], in the back end's own form
@@ -69,8 +70,8 @@ class WeightSpace:
 class KVCache:
     """Blocks of `block_tokens` positions, `block_stride` bytes apart.
 
-    A block is [layer of its group][KV head][keys, values]. The order of the
-    `block_tokens * head_size` numbers inside each of those pieces is the back end's own.
+    A block is [layer of its group][KV head][keys, values]. The order of the numbers inside each of
+    those pieces is the back end's own.
     """
 
     memory: SharedMemory
@@ -93,10 +94,11 @@ class Attention:
 
     heads: int
     kv_heads: int
-    head_size: int
+    head_size: int  # of queries and keys
+    value_size: int
     scale: float
     window: int | None  # positions seen, the token's own included
-    rotary: torch.Tensor  # [positions, 2, head_size / 2] in fp32: cosines, then sines
+    rotary: torch.Tensor  # [positions, cosines or sines, pairs]: the two halves of a head's end
     query_norm: Norm | None
     key_norm: Norm | None
     cache: KVCache
@@ -106,15 +108,29 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class LatentAttention:
+    """All heads attend to one small vector a token, which is key and value at once.
+
+    What would expand it to each head's key and value is applied to the queries and results instead.
+    """
+
+    attention: Attention  # of one KV head: the latent vector, and in keys the turning part after it
+    norm: Norm  # of the latent vector
+    plain_size: int  # of a query head, before its turning part
+    into_latent: Matrix  # these two are from `head_matrix`
+    out_of_latent: Matrix
+
+
+@dataclass(frozen=True)
 class Mixture:
     """Gated MLPs of one shape and with no biases, of which each row takes a few."""
 
     router: Matrix
+    preferences: torch.Tensor  # added to the affinities for choosing, but not for weighing
+    routing: ExpertRouting
     gate_ups: Sequence[Matrix]
     downs: Sequence[Matrix]
     activation: Activation
-    chosen: int  # those with the highest softmax of the router's outputs, which weighs them
-    renormalizes: bool  # so that a row's weights add up to 1
 
 
 Forward: TypeAlias = Callable[[Batch], torch.Tensor]
@@ -135,6 +151,9 @@ class Ops(Protocol):
 
     def gated_matrix(self, gate: Rows, up: Rows, bias: torch.Tensor | None = None) -> Matrix:
         """Load the weights of `gated_linear`. The bias is the gate's, then the other's."""
+
+    def head_matrix(self, heads: Sequence[torch.Tensor]) -> Matrix:
+        """Load a linear layer for each head."""
 
     def capture(self, model: Callable[[Batch], Activations]) -> Forward:
         """Make `model` runnable. Its fp32 result is only valid until the next run."""
@@ -174,6 +193,11 @@ class Ops(Protocol):
 
     def attention(self, qkv: Activations, layer: Attention, batch: Batch) -> Activations:
         """Norm, rotate, write to the cache, and attend. The result can only feed a linear layer."""
+
+    def latent_attention(
+        self, queries: Activations, latents: Activations, layer: LatentAttention, batch: Batch
+    ) -> Activations:
+        """As `attention`, from each row's query heads and its one key. It may overwrite those."""
 
     def output_rows(self, x: Activations, batch: Batch) -> Activations:
         """Keep the rows whose logits are wanted."""

@@ -10,7 +10,17 @@ from torch import Tensor
 from torch.distributed import ProcessGroupGloo
 from torch.nn import functional
 
-from paceline.kernels.ops import Activation, Attention, Batch, Draws, Forward, Mixture, Norm, Rows
+from paceline.kernels.ops import (
+    Activation,
+    Attention,
+    Batch,
+    Draws,
+    Forward,
+    LatentAttention,
+    Mixture,
+    Norm,
+    Rows,
+)
 
 
 class Matrix(NamedTuple):
@@ -32,6 +42,9 @@ class ReferenceOps:
 
     def gated_matrix(self, gate: Rows, up: Rows, bias: Tensor | None = None) -> Matrix:
         return self.matrix([gate, up], bias)
+
+    def head_matrix(self, heads: Sequence[Tensor]) -> Matrix:
+        return Matrix(torch.stack(list(heads)).to(self.dtype), None)
 
     def capture(self, model: Callable[[Batch], Tensor]) -> Forward:
         return model
@@ -59,9 +72,7 @@ class ReferenceOps:
         return total + (self.rms_norm(y, norm) if norm else y)
 
     def add_mixture(self, total: Tensor, x: Tensor, mixture: Mixture) -> Tensor:
-        weights, experts = self.linear(x, mixture.router).softmax(-1).topk(mixture.chosen)
-        if mixture.renormalizes:
-            weights = weights / weights.sum(-1, keepdim=True)
+        weights, experts = _route(self.linear(x, mixture.router), mixture)
         y = torch.zeros_like(total)
         for expert in experts.unique().tolist():
             rows, places = torch.where(experts == expert)
@@ -85,8 +96,12 @@ class ReferenceOps:
 
     def attention(self, qkv: Tensor, layer: Attention, batch: Batch) -> Tensor:
         positions = torch.tensor(batch.positions).long()
-        heads = qkv.unflatten(1, (-1, layer.head_size))  # [rows, heads, head_size]
-        queries, keys, values = heads.split([layer.heads, layer.kv_heads, layer.kv_heads], dim=1)
+        sizes = [layer.head_size, layer.head_size, layer.value_size]
+        counts = [layer.heads, layer.kv_heads, layer.kv_heads]
+        parts = qkv.split([count * size for count, size in zip(counts, sizes, strict=True)], dim=1)
+        queries, keys, values = (
+            it.unflatten(1, (n, -1)) for it, n in zip(parts, counts, strict=True)
+        )
         queries = self._rotate(queries, layer.query_norm, layer.rotary[positions])
         keys = self._rotate(keys, layer.key_norm, layer.rotary[positions])
 
@@ -94,22 +109,38 @@ class ReferenceOps:
         spans = [slice(start, stop) for start, stop in pairwise(batch.span_starts)]
         tables = [torch.tensor(batch.block_tables[layer.group, at:]) for at in batch.table_starts]
         for rows, table in zip(spans, tables, strict=True):
-            new = torch.stack([keys[rows], values[rows]], dim=2).to(self.dtype)
-            cache[table[positions[rows] // size], :, :, positions[rows] % size] = new
+            new = torch.cat([keys[rows], values[rows]], dim=2).to(self.dtype)
+            cache[table[positions[rows] // size], :, positions[rows] % size] = new
 
         outputs = []
         for rows, table in zip(spans, tables, strict=True):
             own = positions[rows]
             window = layer.window or int(own[-1]) + 1
             seen = torch.arange(max(0, int(own[0]) - window + 1), int(own[-1]) + 1)
-            past = cache[table[seen // size], :, :, seen % size].float()  # [seen, heads, 2, size]
+            past = cache[table[seen // size], :, seen % size].float()  # [seen, heads, key + value]
             distance = own[:, None] - seen
             past = past.repeat_interleave(layer.heads // layer.kv_heads, dim=1)
-            scores = torch.einsum("qhd,khd->hqk", queries[rows], past[:, :, 0]) * layer.scale
+            scores = (
+                torch.einsum("qhd,khd->hqk", queries[rows], past[..., : layer.head_size])
+                * layer.scale
+            )
             is_hidden = (distance < 0) | (distance >= window)
             weights = _capped(scores, layer.cap).masked_fill(is_hidden, -torch.inf).softmax(-1)
-            outputs.append(torch.einsum("hqk,khd->qhd", weights, past[:, :, 1]).flatten(1))
+            outputs.append(
+                torch.einsum("hqk,khd->qhd", weights, past[..., layer.head_size :]).flatten(1)
+            )
         return torch.cat(outputs)
+
+    def latent_attention(
+        self, queries: Tensor, latents: Tensor, layer: LatentAttention, batch: Batch
+    ) -> Tensor:
+        heads, rank = layer.attention.heads, layer.attention.value_size
+        plain, turning = queries.unflatten(1, (heads, -1)).tensor_split([layer.plain_size], dim=2)
+        plain = torch.einsum("rhp,hlp->rhl", plain, layer.into_latent.weight.float())
+        latent = self.rms_norm(latents[:, :rank], layer.norm)
+        qkv = [torch.cat([plain, turning], dim=2).flatten(1), latent, latents[:, rank:], latent]
+        y = self.attention(torch.cat(qkv, dim=1), layer.attention, batch).unflatten(1, (heads, -1))
+        return torch.einsum("rhl,hvl->rhv", y, layer.out_of_latent.weight.float()).flatten(1)
 
     def output_rows(self, x: Tensor, batch: Batch) -> Tensor:
         return x[torch.tensor(batch.output_rows)]
@@ -133,17 +164,33 @@ class ReferenceOps:
         return x
 
     def _rotate(self, x: Tensor, norm: Norm | None, angles: Tensor) -> Tensor:
-        first, second = (self.rms_norm(x, norm) if norm else x).chunk(2, dim=-1)
+        x, pairs = self.rms_norm(x, norm) if norm else x, angles.shape[-1]
+        still, first, second = x.split([x.shape[-1] - 2 * pairs, pairs, pairs], dim=-1)
         cos, sin = angles[:, None].unbind(2)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        return torch.cat([still, first * cos - second * sin, second * cos + first * sin], dim=-1)
 
     def _layer_cache(self, layer: Attention) -> Tensor:
-        """A view of shape [blocks, KV heads, keys or values, positions, head_size]."""
+        """A view of shape [blocks, KV heads, positions, a key and then a value]."""
         cache = layer.cache
-        shape = torch.Size([layer.kv_heads, 2, cache.block_tokens, layer.head_size])
+        shape = torch.Size([layer.kv_heads, cache.block_tokens, layer.head_size + layer.value_size])
         memory = torch.from_numpy(cache.memory.bytes[: cache.blocks * cache.block_stride])
         blocks = memory.view(self.dtype).view(cache.blocks, -1)
         return blocks.narrow(1, layer.slot * shape.numel(), shape.numel()).unflatten(1, shape)
+
+
+def _route(scores: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:
+    routing = mixture.routing
+    affinities = scores.sigmoid() if routing.is_sigmoid else scores.softmax(-1)
+    liking = (affinities + mixture.preferences).unflatten(1, (routing.groups, -1))
+    groups = liking.topk(routing.group_score_terms).values.sum(-1).topk(routing.chosen_groups)
+    is_out = torch.ones(liking.shape[:2], dtype=torch.bool).scatter(1, groups.indices, False)
+    experts = (
+        liking.masked_fill(is_out[..., None], -torch.inf).flatten(1).topk(routing.chosen).indices
+    )
+    weights = affinities.gather(1, experts)
+    if routing.renormalizes:
+        weights = weights / weights.sum(-1, keepdim=True)
+    return weights * routing.scale, experts
 
 
 def _capped(x: Tensor, cap: float | None) -> Tensor:

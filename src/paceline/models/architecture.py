@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from paceline.errors import StartupError
+from paceline.expert_routing import ExpertRouting
 from paceline.kv.groups import Window
 
 Config: TypeAlias = Any  # a `transformers` configuration
@@ -28,16 +29,39 @@ class NormNames(NamedTuple):
 @dataclass(frozen=True)
 class Experts:
     count: int
-    chosen: int  # by each token
     intermediate: int
     layers: tuple[int, ...]  # the others have one plain MLP
-    renormalizes: bool
+    routing: ExpertRouting
+    shared: int = 0  # more of them, which every token takes
+    has_preferences: bool = False
     module: str = "mlp"
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
     def __post_init__(self) -> None:
-        if not 0 < self.chosen <= self.count:
-            raise StartupError(f"a token can't choose {self.chosen} of {self.count} experts")
+        routing = self.routing
+        in_group, left = divmod(self.count, routing.groups)
+        fits = not left and routing.group_score_terms <= in_group
+        if not (fits and 0 < routing.chosen <= min(self.count, in_group * routing.chosen_groups)):
+            raise StartupError(
+                f"a token can't choose {routing.chosen} of {self.count} experts, from "
+                f"{routing.chosen_groups} of {routing.groups} groups"
+            )
+
+
+@dataclass(frozen=True)
+class Latent:
+    """The sizes of attention through one small vector a token."""
+
+    rank: int
+    query_rank: int | None
+    plain: int  # these two make up a head's query and key
+    turning: int
+    value: int
+    epsilon: float  # of its own two norms
+
+    def __post_init__(self) -> None:
+        if any(size % 2 for size in (self.rank, self.plain, self.turning, self.value)):
+            raise StartupError("the sizes of latent attention must be even")
 
 
 @dataclass(frozen=True)
@@ -67,6 +91,13 @@ class Architecture:
     score_cap: float | None = None
     logit_cap: float | None = None
     experts: Experts | None = None
+    latent: Latent | None = None
+    unused_layers: int = 0  # that the checkpoint has after the last
+
+    @property
+    def value_size(self) -> int:
+        """In the cache."""
+        return self.latent.rank if self.latent else self.head_size
 
 
 def llama_like(config: Config, *, window: Window = None, **differences: Any) -> Architecture:

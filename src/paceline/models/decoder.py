@@ -6,30 +6,33 @@ from dataclasses import dataclass
 
 import torch
 
-from paceline.kernels.ops import Activations, Attention, Batch, KVCache, Matrix, Mixture, Norm
+from paceline.kernels.ops import (
+    Activations,
+    Attention,
+    Batch,
+    KVCache,
+    LatentAttention,
+    Matrix,
+    Mixture,
+    Norm,
+)
 from paceline.kv.groups import LayerGroups
 from paceline.models.rotary import Rotary
-from paceline.models.shard_loader import ShardLoader
+from paceline.models.shard_loader import LatentInputs, ShardLoader
 
 _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
-class Mlp:
-    gate_up: Matrix
-    down: Matrix
-    after: Norm | None
-
-
-@dataclass(frozen=True)
 class Layer:
     before_attention: Norm
-    qkv: Matrix
-    attention: Attention
+    attention: tuple[Matrix, Attention] | tuple[LatentInputs, LatentAttention]
     output: Matrix
     after_attention: Norm | None
     before_mlp: Norm
-    mlp: Mlp | Mixture
+    mlp: tuple[Matrix, Matrix] | None
+    after_mlp: Norm | None
+    mixture: Mixture | None
 
 
 class Decoder:
@@ -45,13 +48,14 @@ class Decoder:
     ) -> None:
         model, layers = load.model, load.shard.layers
         self._model, self._ops, self._first_token = model, load.ops, load.shard.vocabulary.start
-        tables = {it: it.table(context, model.head_size) for it in {rotaries[i] for i in layers}}
+        tables = {it: it.table(context) for it in {rotaries[i] for i in layers}}
         self._layers = [
             _load_layer(load, index, rotaries[index], tables[rotaries[index]], cache, *place)
             for index, place in zip(layers, groups.places_of(layers), strict=True)
         ]
         every_layer = range(len(model.windows))
-        others = tuple(f"model.layers.{i}." for i in every_layer if i not in layers)
+        saved = range(len(every_layer) + model.unused_layers)
+        others = tuple(f"model.layers.{i}." for i in saved if i not in layers)
         load.weights.require_used("model.layers.", others)
 
         names = [_EMBEDDINGS, _HEAD]
@@ -84,17 +88,24 @@ class Decoder:
         )
 
     def _attend(self, x: Activations, layer: Layer, batch: Batch) -> Activations:
-        ops = self._ops
-        qkv = ops.linear(ops.rms_norm(x, layer.before_attention), layer.qkv)
-        attended = ops.attention(qkv, layer.attention, batch)
+        ops, (inputs, attention) = self._ops, layer.attention
+        normed = narrowed = ops.rms_norm(x, layer.before_attention)
+        if isinstance(attention, Attention):
+            attended = ops.attention(ops.linear(normed, inputs), attention, batch)
+        else:
+            if inputs.norm:
+                narrowed = ops.rms_norm(ops.linear(normed, inputs.narrow), inputs.norm)
+            queries, key = ops.linear(narrowed, inputs.queries), ops.linear(normed, inputs.key)
+            attended = ops.latent_attention(queries, key, attention, batch)
         return ops.add_linear(x, attended, layer.output, layer.after_attention)
 
     def _feed_forward(self, x: Activations, layer: Layer) -> Activations:
-        ops, mlp, normed = self._ops, layer.mlp, self._ops.rms_norm(x, layer.before_mlp)
-        if isinstance(mlp, Mixture):
-            return ops.add_mixture(x, normed, mlp)
-        hidden = ops.gated_linear(normed, mlp.gate_up, self._model.activation)
-        return ops.add_linear(x, hidden, mlp.down, mlp.after)
+        ops, normed = self._ops, self._ops.rms_norm(x, layer.before_mlp)
+        if layer.mlp:
+            gate_up, down = layer.mlp
+            hidden = ops.gated_linear(normed, gate_up, self._model.activation)
+            x = ops.add_linear(x, hidden, down, layer.after_mlp)
+        return ops.add_mixture(x, normed, layer.mixture) if layer.mixture else x
 
 
 def _load_layer(
@@ -107,34 +118,45 @@ def _load_layer(
     slot: int,
 ) -> Layer:
     model, prefix = load.model, f"model.layers.{index}"
-    attention, mlp, order = f"{prefix}.self_attn", f"{prefix}.mlp", rotary.head_order(model)
+    module, order = f"{prefix}.self_attn", rotary.head_order(model, model.head_size)
+    attention = Attention(
+        heads=len(load.shard.heads),
+        kv_heads=len(load.shard.kv_heads),
+        head_size=model.head_size,
+        value_size=model.value_size,
+        scale=model.attention_scale or model.head_size**-0.5,
+        window=model.windows[index],
+        rotary=angles,
+        query_norm=load.norm(f"{module}.q_norm", order) if model.head_norms else None,
+        key_norm=load.norm(f"{module}.k_norm", order) if model.head_norms else None,
+        cache=cache,
+        group=group,
+        slot=slot,
+        cap=model.score_cap,
+    )
+    if (experts := model.experts) and index in experts.layers:
+        mixture = load.mixture(prefix, experts)
+        mlp = load.mlp(f"{prefix}.mlp.shared_experts", experts.shared) if experts.shared else None
+    else:
+        mixture, mlp = None, load.mlp(f"{prefix}.mlp")
 
     def optional_norm(name: str | None) -> Norm | None:
         return load.norm(f"{prefix}.{name}") if name else None
 
     return Layer(
         before_attention=load.norm(f"{prefix}.{model.norms.before_attention}"),
-        qkv=load.qkv(attention, order),
-        attention=Attention(
-            heads=len(load.shard.heads),
-            kv_heads=len(load.shard.kv_heads),
-            head_size=model.head_size,
-            scale=model.attention_scale or model.head_size**-0.5,
-            window=model.windows[index],
-            rotary=angles,
-            query_norm=load.norm(f"{attention}.q_norm", order) if model.head_norms else None,
-            key_norm=load.norm(f"{attention}.k_norm", order) if model.head_norms else None,
-            cache=cache,
-            group=group,
-            slot=slot,
-            cap=model.score_cap,
+        attention=(
+            (
+                load.latent_inputs(module, latent, rotary),
+                load.latent_attention(module, latent, attention),
+            )
+            if (latent := model.latent)
+            else (load.qkv(module, order), attention)
         ),
-        output=load.attention_output(attention),
+        output=load.attention_output(module),
         after_attention=optional_norm(model.norms.after_attention),
         before_mlp=load.norm(f"{prefix}.{model.norms.before_mlp}"),
-        mlp=(
-            load.mixture(prefix, model.experts)
-            if model.experts and index in model.experts.layers
-            else Mlp(load.gate_up(mlp), load.down(mlp), optional_norm(model.norms.after_mlp))
-        ),
+        mlp=mlp,
+        after_mlp=optional_norm(model.norms.after_mlp),
+        mixture=mixture,
     )

@@ -1,9 +1,8 @@
-"""Rotary positions. Kernels pair the two halves of a head, so other pairings are reordered."""
+"""Rotary positions. Kernels pair the two halves of a head's end, so heads are reordered to fit."""
 
 from dataclasses import dataclass
 
 import torch
-from torch.nn import functional
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from paceline.errors import StartupError
@@ -19,18 +18,20 @@ class Rotary:
     amplitude: float
     max_positions: int
 
-    def table(self, positions: int, head_size: int) -> torch.Tensor:
-        """[positions, cosines or sines, pairs]"""
+    def table(self, positions: int) -> torch.Tensor:
+        """[positions, cosines or sines, frequencies]"""
         angles = torch.outer(torch.arange(positions).float(), torch.tensor(self.frequencies))
-        still = 0, head_size // 2 - len(self.frequencies)
-        cosines = functional.pad(angles.cos() * self.amplitude, still, value=1)
-        return torch.stack([cosines, functional.pad(angles.sin() * self.amplitude, still)], dim=1)
+        return torch.stack([angles.cos(), angles.sin()], dim=1).mul_(self.amplitude)
 
-    def head_order(self, model: Architecture) -> torch.Tensor:
+    def head_order(self, model: Architecture, size: int) -> torch.Tensor:
         """The checkpoint's dimension for each of ours. Queries and keys may have any one order."""
-        turning, still = torch.arange(model.head_size).tensor_split([2 * len(self.frequencies)])
-        pairs = turning.view(-1, 2).T if model.rotates_neighbours else turning.view(2, -1)
-        return torch.cat([pairs, still.view(2, len(still) // 2)], dim=1).flatten()
+        count = 2 * len(self.frequencies)
+        if model.latent:
+            still, turning = torch.arange(size).tensor_split([size - count])
+        else:
+            turning, still = torch.arange(size).tensor_split([count])
+        pairs = turning.view(-1, 2).T if model.rotates_neighbours else turning
+        return torch.cat([still, pairs.flatten()])
 
 
 def read_rotaries(config: Config, model: Architecture, context: int | None) -> tuple[Rotary, ...]:
@@ -44,7 +45,7 @@ def read_rotaries(config: Config, model: Architecture, context: int | None) -> t
 def _read(
     config: Config, model: Architecture, context: int | None, layer_type: str | None
 ) -> Rotary:
-    head_size = model.head_size
+    head_size = model.latent.turning if model.latent else model.head_size
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind, positions = parameters["rope_type"], config.max_position_embeddings
     if kind not in _KINDS:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from paceline.kernels.ops import Matrix, Mixture, Norm, Ops, Rows
-from paceline.models.architecture import Architecture, Experts
+from paceline.kernels.ops import Attention, LatentAttention, Matrix, Mixture, Norm, Ops, Rows
+from paceline.models.architecture import Architecture, Experts, Latent
+from paceline.models.rotary import Rotary
 from paceline.models.sharding import Shard
 from paceline.models.weights import Weights
 
@@ -15,6 +16,15 @@ from paceline.models.weights import Weights
 class _Share(NamedTuple):
     size: int  # of a dimension that ranks divide
     own: range
+
+
+class LatentInputs(NamedTuple):
+    """From a normed row to its queries, by way of fewer dimensions or not, and to its one key."""
+
+    narrow: Matrix | None
+    norm: Norm | None
+    queries: Matrix
+    key: Matrix
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,6 @@ class ShardLoader:
         size = model.head_size
         self._queries = _Share(model.heads * size, _scaled(shard.heads, size))
         self._keys = _Share(model.kv_heads * size, _scaled(shard.kv_heads, size))
-        self._inner = _Share(model.intermediate, shard.intermediate)
 
     def qkv(self, attention: str, head_order: torch.Tensor) -> Matrix:
         shares = {"q_proj": self._queries, "k_proj": self._keys, "v_proj": self._keys}
@@ -57,18 +66,56 @@ class ShardLoader:
             read("weight"), _joined(read("bias")) if self.model.qkv_bias else None
         )
 
-    def gate_up(self, mlp: str) -> Matrix:
-        shares = {"gate_proj": self._inner, "up_proj": self._inner}
-        fused = "gate_up_proj" if self.model.fused_gate_up else None
-        gate, up = self._outputs(mlp, shares, fused, "weight")
-        bias = _joined(self._outputs(mlp, shares, fused, "bias")) if self.model.mlp_bias else None
-        return self.ops.gated_matrix(gate, up, bias)
+    def latent_inputs(self, attention: str, latent: Latent, rotary: Rotary) -> LatentInputs:
+        model, weights, size = self.model, self.weights, latent.plain + latent.turning
+        narrow = query_norm = None
+        if rank := latent.query_rank:
+            narrow = self.ops.matrix(
+                [weights.matrix(f"{attention}.q_a_proj.weight", rank, model.hidden)]
+            )
+            query_norm = Norm(
+                weights.vector(f"{attention}.q_a_layernorm.weight", rank), latent.epsilon
+            )
+        name = f"{attention}.{'q_b_proj' if rank else 'q_proj'}.weight"
+        queries = weights.matrix(name, model.heads * size, rank or model.hidden)
+        own = _Reordered(
+            queries.narrow(0, _scaled(self.shard.heads, size)), rotary.head_order(model, size)
+        )
+        keys = weights.matrix(
+            f"{attention}.kv_a_proj_with_mqa.weight", model.head_size, model.hidden
+        )
+        key = _Reordered(keys, rotary.head_order(model, model.head_size))
+        return LatentInputs(narrow, query_norm, self.ops.matrix([own]), self.ops.matrix([key]))
+
+    def latent_attention(self, attention: str, latent: Latent, inner: Attention) -> LatentAttention:
+        size = latent.plain + latent.value
+        saved = self.weights.matrix(
+            f"{attention}.kv_b_proj.weight", self.model.heads * size, latent.rank
+        )
+        heads = saved.narrow(0, _scaled(self.shard.heads, size))[:].split(size)
+        norm = self.weights.vector(f"{attention}.kv_a_layernorm.weight", latent.rank)
+        return LatentAttention(
+            attention=inner,
+            norm=Norm(norm, latent.epsilon),
+            plain_size=latent.plain,
+            into_latent=self.ops.head_matrix([head[: latent.plain].T for head in heads]),
+            out_of_latent=self.ops.head_matrix([head[latent.plain :] for head in heads]),
+        )
+
+    def mlp(self, module: str, experts: int = 0) -> tuple[Matrix, Matrix]:
+        """A layer's one MLP or, if they are counted, its shared experts as one."""
+        inner = _Share(self.model.intermediate, self.shard.intermediate)
+        if experts and self.model.experts:
+            own = _scaled(self.shard.expert_intermediate, experts)
+            inner = _Share(self.model.experts.intermediate * experts, own)
+        return self._gate_up(module, inner), self._inputs(
+            f"{module}.down_proj", inner, self.model.mlp_bias
+        )
 
     def attention_output(self, attention: str) -> Matrix:
-        return self._inputs(f"{attention}.o_proj", self._queries, self.model.output_bias)
-
-    def down(self, mlp: str) -> Matrix:
-        return self._inputs(f"{mlp}.down_proj", self._inner, self.model.mlp_bias)
+        size = self.model.latent.value if self.model.latent else self.model.head_size
+        values = _Share(self.model.heads * size, _scaled(self.shard.heads, size))
+        return self._inputs(f"{attention}.o_proj", values, self.model.output_bias)
 
     def mixture(self, layer: str, experts: Experts) -> Mixture:
         module, (gate, up, down) = f"{layer}.{experts.module}", experts.names
@@ -76,13 +123,18 @@ class ShardLoader:
         each = [f"{module}.experts.{index}" for index in range(experts.count)]
         gates_and_ups = (self._outputs(it, {gate: inner, up: inner}, None, "weight") for it in each)
         router = self.weights.matrix(f"{module}.gate.weight", experts.count, self.model.hidden)
+        preferences = torch.zeros(experts.count)
+        if experts.has_preferences:
+            preferences = self.weights.vector(
+                f"{module}.gate.e_score_correction_bias", experts.count
+            )
         return Mixture(
+            preferences=preferences,
+            routing=experts.routing,
             router=self.ops.matrix([router]),
             gate_ups=[self.ops.gated_matrix(first, second) for first, second in gates_and_ups],
             downs=[self._inputs(f"{it}.{down}", inner, biased=False) for it in each],
             activation=self.model.activation,
-            chosen=experts.chosen,
-            renormalizes=experts.renormalizes,
         )
 
     def table(self, name: str) -> Matrix:
@@ -94,6 +146,13 @@ class ShardLoader:
         size = self.model.hidden if order is None else len(order)
         weight = self.weights.vector(f"{name}.weight", size) + self.model.norm_offset
         return Norm(weight if order is None else weight[order], self.model.norm_epsilon)
+
+    def _gate_up(self, mlp: str, inner: _Share) -> Matrix:
+        shares = {"gate_proj": inner, "up_proj": inner}
+        fused = "gate_up_proj" if self.model.fused_gate_up else None
+        gate, up = self._outputs(mlp, shares, fused, "weight")
+        bias = _joined(self._outputs(mlp, shares, fused, "bias")) if self.model.mlp_bias else None
+        return self.ops.gated_matrix(gate, up, bias)
 
     def _outputs(
         self, module: str, shares: dict[str, _Share], fused: str | None, kind: str

@@ -43,7 +43,7 @@ SEGMENT = 256  # positions
 _SEGMENT_BLOCKS = SEGMENT // BLOCK
 SCORES_STRIDE = SEGMENT + 2 * LANES
 _PAIR = 2 * LANES  # scores taken at a time
-MAX_HEAD_SIZE = 512
+MAX_HEAD_SIZE = 576
 MAX_QUERIES = 192  # tokens times query heads in one task
 MAX_RUNS = (SEGMENT + MAX_HEAD_SIZE * _SEGMENT_BLOCKS) // PANEL
 _KEY_RUNS = SEGMENT // PANEL
@@ -61,7 +61,9 @@ class Attend(NamedTuple):
     # The layer.
     kv_heads: int
     group: int  # query heads a KV head
-    size: int
+    size: int  # of queries and keys
+    value_size: int
+    turning: int  # the last so many of their dimensions
     scale: float  # of scores, in powers of 2
     cap: float  # of scores before that scale, or 0
     window: int
@@ -99,7 +101,7 @@ class Workspace(NamedTuple):
 def rotate_and_store(op: Attend, row: int, rows: int, work: Workspace) -> None:
     """Prepare one row's queries, and write its keys and values to the cache."""
     size, position, pack = op.size, op.positions[row], pack_of(op.cache)
-    angles, slot = op.rotary + position * size, position % BLOCK
+    angles, slot = op.rotary + position * op.turning, position % BLOCK
     heads, qkv = op.kv_heads * op.group, op.qkv + row * op.qkv_stride
     block = op.cache + op.tables[op.row_tables[row] + position // BLOCK] * op.block_stride
     # The tile reads values in pairs, and a zero weight does not cancel a stale NaN.
@@ -112,28 +114,32 @@ def rotate_and_store(op: Attend, row: int, rows: int, work: Workspace) -> None:
             query = qkv + (kv_head * op.group + member) * size
             if op.normed:
                 normalize(query, query, size, op.query_norm, op.epsilon)
-            _rotate(queries + member * size, query, angles, size // 2)
+            _rotate(queries + member * size, query, angles, size, op.turning // 2)
 
-        key, value = qkv + (heads + kv_head) * size, qkv + (heads + op.kv_heads + kv_head) * size
+        key = qkv + (heads + kv_head) * size
+        value = qkv + ((heads + op.kv_heads) * size + kv_head * op.value_size)
         if op.normed:
             normalize(key, key, size, op.key_norm, op.epsilon)
-        _rotate(work.sums, key, angles, size // 2)
-        keys = block + (kv_head * 2 * BLOCK * size + slot * pack)
-        values = block + (
-            (kv_head * 2 + 1) * BLOCK * size + slot // pack * pack * size + slot % pack
-        )
+        _rotate(work.sums, key, angles, size, op.turning // 2)
+        head = block + kv_head * BLOCK * (size + op.value_size)
+        keys = head + slot * pack
+        values = head + (BLOCK * size + slot // pack * pack * op.value_size + slot % pack)
         for i in range(0, size, pack):
             for term in range(pack):
                 keys[i * BLOCK + term] = work.sums[i + term]
-        for i in range(size):
+        for i in range(op.value_size):
             values[i * pack] = value[i]
         if clear_partner:
-            for i in range(size):
+            for i in range(op.value_size):
                 values[i * pack + 1] = 0
 
 
 @kernel
-def _rotate(y: Floats, x: F32, angles: F32, half: int) -> None:
+def _rotate(y: Floats, x: F32, angles: F32, size: int, half: int) -> None:
+    still = size - 2 * half
+    for i in range(0, still, LANES):
+        store_first(y + i, load(x + i), still - i)
+    x, y = x + still, y + still
     for i in range(0, half, LANES):
         first, second = load(x + i), load(x + half + i)
         cos, sin = load(angles + i), load(angles + half + i)
@@ -146,7 +152,7 @@ def attend(op: Attend, task: int, pieces: int, work: Workspace) -> None:
     """Attend for one KV head and one piece, reading once each segment that its rows share."""
     kv_head, piece = task // pieces, op.pieces + task % pieces * PIECE
     first_row, last_row = piece[0], piece[1]
-    queries, padded = (last_row - first_row) * op.group, count_parts(op.size, PANEL) * PANEL
+    queries, padded = (last_row - first_row) * op.group, count_parts(op.value_size, PANEL) * PANEL
     for query in range(queries):
         work.peaks[query], work.masses[query] = _NOTHING, 0
     for i in range(0, queries * padded, LANES):
@@ -173,9 +179,9 @@ def attend(op: Attend, task: int, pieces: int, work: Workspace) -> None:
 
     for query in range(queries):
         row, head = first_row + query // op.group, kv_head * op.group + query % op.group
-        y, scale = op.y + (row * op.y_stride + head * op.size), splat(1 / work.masses[query])
-        for i in range(0, op.size, LANES):
-            store_first(y + i, load(work.outputs + query * padded + i) * scale, op.size - i)
+        y, scale = op.y + (row * op.y_stride + head * op.value_size), splat(1 / work.masses[query])
+        for i in range(0, op.value_size, LANES):
+            store_first(y + i, load(work.outputs + query * padded + i) * scale, op.value_size - i)
 
 
 @kernel
@@ -203,8 +209,8 @@ def _list_runs(
 
     Each block prefetches a later one, which near the end belongs to the next task.
     """
-    pack, to_values = pack_of(op.cache), BLOCK * op.size
-    head, next_head = task // pieces * 2 * to_values, (task + 1) // pieces * 2 * to_values
+    pack, to_values, to_next = pack_of(op.cache), BLOCK * op.size, BLOCK * (op.size + op.value_size)
+    head, next_head = task // pieces * to_next, (task + 1) // pieces * to_next
     upcoming = op.pieces[(task + 1) % pieces * PIECE]
     table, next_table = op.tables + op.row_tables[stop - 1], op.tables + op.row_tables[upcoming]
     begin, end = _first_seen(op, start) // BLOCK, op.positions[stop - 1] // BLOCK + 1
@@ -223,7 +229,7 @@ def _list_runs(
             half = (block * BLOCK + slot) // HALF_PANEL
             run = runs + (half // 2 * RUN + half % 2)
             run[0], run[2] = keys + slot * pack, ahead + slot * op.size
-        for panel in range(count_parts(op.size, PANEL)):
+        for panel in range(count_parts(op.value_size, PANEL)):
             left, later = (
                 keys + to_values + panel * PANEL * pack,
                 ahead + to_values + panel * PANEL * BLOCK,
@@ -245,7 +251,7 @@ def _attend_segment(
     tiles: int,
 ) -> None:
     """Merge one segment into a piece's queries `top:bottom`. Positions here count from it."""
-    rows, pack, padded = bottom - top, pack_of(op.cache), count_parts(op.size, PANEL) * PANEL
+    rows, pack, padded = bottom - top, pack_of(op.cache), count_parts(op.value_size, PANEL) * PANEL
     begin = max(0, positions[top // op.group] + 1 - op.window - segment)
     end = min(SEGMENT, positions[(bottom - 1) // op.group] + 1 - segment)
     if begin >= end:
@@ -280,10 +286,10 @@ def _attend_segment(
         multiply(
             work.sums + panel * PANEL, padded, False,
             work.weights + begin, SCORES_STRIDE, rows, count_parts(end - begin, pack),
-            op.cache, runs, BLOCK // pack, op.size * pack, tile, tiles,
+            op.cache, runs, BLOCK // pack, op.value_size * pack, tile, tiles,
         )  # fmt: skip
 
-    _merge(work, top, rows, op.size, padded)
+    _merge(work, top, rows, op.value_size, padded)
 
 
 @kernel

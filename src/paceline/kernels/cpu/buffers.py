@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from paceline.kernels.cpu.attention import BLOCK, PIECE, SEGMENT
-from paceline.kernels.cpu.pointer import Floats
+from paceline.kernels.cpu.pointer import F32, Floats
 from paceline.kernels.cpu.target import CACHE_LINE, PANEL
 from paceline.kernels.cpu.threads import address
 from paceline.kernels.ops import Batch
@@ -27,6 +27,7 @@ class Buffer:
     width: int
     stride: int  # in elements
     rows: int  # the address of the step's number of rows
+    element: type[Floats] = F32
 
     @property
     def address(self) -> int:
@@ -54,7 +55,7 @@ class BufferPool:
         memory = (
             free.pop() if free else private_bytes(copies * self._max_rows * stride * element.size)
         )
-        buffer = Buffer(memory, width, stride, rows)
+        buffer = Buffer(memory, width, stride, rows, element)
         weakref.finalize(buffer, free.append, memory)
         return buffer
 

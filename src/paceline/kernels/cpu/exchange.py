@@ -5,10 +5,11 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.kernels.cpu import interpreter, rowwise
+from paceline.kernels.cpu import interpreter
 from paceline.kernels.cpu.buffers import Buffer, row_stride
 from paceline.kernels.cpu.pointer import F32
 from paceline.kernels.cpu.record import lay_out
+from paceline.kernels.cpu.row_commands import record_sum
 from paceline.kernels.cpu.target import CACHE_LINE
 from paceline.kernels.cpu.threads import Program, address
 from paceline.memory import SharedMemory
@@ -39,16 +40,7 @@ class Exchange:
     def sum_into(self, program: Program, total: Buffer, adds: bool) -> None:
         self.meet(program)
         turns = self._turns[total.width]
-        arguments = lay_out(
-            rowwise.Sum,
-            parts=address(turns[0]),
-            ranks=self._ranks,
-            rank_stride=len(total.memory) // 4,
-            adds=adds,
-            y=total.address,
-            stride=total.stride,
-        )
-        program.add(interpreter.SUM, arguments, total.rows, rowwise.ROWS_PER_TASK)
+        record_sum(program, address(turns[0]), self._ranks, total, adds)
         turns.reverse()  # a slower rank may read these parts until the next meeting
 
     def meet(self, program: Program) -> None:

@@ -11,7 +11,7 @@ from paceline.kernels.cpu.linear import ROWS_PER_TASK
 from paceline.kernels.cpu.pointer import F32, I32, I64, load, store
 from paceline.kernels.cpu.record import Operand
 from paceline.kernels.cpu.target import LANES
-from paceline.kernels.cpu.vector import LOG2_E, exp2, lane_sum, multiply_add, splat
+from paceline.kernels.cpu.vector import LOG2_E, exp2, lane_sum, multiply_add, sigmoid, splat
 
 PIECE = 3  # of one expert's sorted visits: the expert, the first and the last + 1
 
@@ -19,8 +19,17 @@ PIECE = 3  # of one expert's sorted visits: the expert, the first and the last +
 class Mix(NamedTuple):
     rows: I64
     experts: int
+    # As in `ExpertRouting`.
     chosen: int
     renormalizes: int
+    scale: float
+    is_sigmoid: int
+    groups: int
+    chosen_groups: int
+    group_score_terms: int  # 1 or 2
+    preferences: F32
+    likings: F32  # [row][each expert's, then each group's]
+    likings_stride: int
     scores: F32  # the router's, which are overwritten
     scores_stride: int
     # [row][chosen]
@@ -50,22 +59,49 @@ class ExpertLinear(NamedTuple):
 
 @kernel
 def route(op: Mix, row: int) -> None:
-    scores, first = op.scores + row * op.scores_stride, row * op.chosen
-    peak = scores[_highest(scores, op.experts)]
-    store(scores + op.experts, splat(-math.inf))
-    masses = splat(0)
-    for i in range(0, op.experts, LANES):
-        weights = exp2((load(scores + i) - splat(peak)) * splat(LOG2_E))
-        masses = masses + weights
-        store(scores + i, weights)
-    kept = 0.0
+    affinities, likings = op.scores + row * op.scores_stride, op.likings + row * op.likings_stride
+    _to_affinities(affinities, op.experts, op.is_sigmoid)
+    for expert in range(op.experts):
+        likings[expert] = affinities[expert] + op.preferences[expert]
+    if op.chosen_groups < op.groups:
+        _rule_out_groups(op, likings)
+    first, kept = row * op.chosen, 1e-20
     for visit in range(first, first + op.chosen):
-        expert = _highest(scores, op.experts)
-        op.picks[visit], op.weights[visit] = expert, scores[expert]
-        kept += scores[expert]
-        scores[expert] = -1
+        expert = _highest(likings, op.experts)
+        op.picks[visit], op.weights[visit] = expert, affinities[expert]
+        likings[expert] = -math.inf
+        kept += affinities[expert]
     for visit in range(first, first + op.chosen):
-        op.weights[visit] = op.weights[visit] / (kept if op.renormalizes else lane_sum(masses))
+        op.weights[visit] = op.weights[visit] * op.scale / (kept if op.renormalizes else 1)
+
+
+@kernel
+def _to_affinities(scores: F32, count: int, is_sigmoid: int) -> None:
+    peak, masses = splat(scores[_highest(scores, count)]), splat(0)
+    store(scores + count, splat(-math.inf))
+    for i in range(0, count, LANES):
+        score = load(scores + i)
+        affinity = sigmoid(score) if is_sigmoid else exp2((score - peak) * splat(LOG2_E))
+        masses = masses + affinity
+        store(scores + i, affinity)
+    if not is_sigmoid:
+        for i in range(0, count, LANES):
+            store(scores + i, load(scores + i) / splat(lane_sum(masses)))
+
+
+@kernel
+def _rule_out_groups(op: Mix, likings: F32) -> None:
+    size, scores = op.experts // op.groups, likings + op.experts
+    for group in range(op.groups):
+        best = second = -math.inf
+        for expert in range(group * size, (group + 1) * size):
+            best, second = max(best, likings[expert]), max(second, min(best, likings[expert]))
+        scores[group] = best + second if op.group_score_terms == 2 else best
+    for _ in range(op.chosen_groups):
+        scores[_highest(scores, op.groups)] = -math.inf
+    for expert in range(op.experts):
+        if scores[expert // size] > -math.inf:
+            likings[expert] = -math.inf
 
 
 @kernel

@@ -25,14 +25,16 @@ from paceline.kernels.cpu.linear import Linear, linear
 from paceline.kernels.cpu.pointer import I64, Floats
 from paceline.kernels.cpu.record import read
 from paceline.kernels.cpu.rowwise import (
-    AddNormed,
+    CopyRuns,
     Embed,
     Gather,
+    NormInPlace,
     RmsNorm,
     Sum,
-    add_normed,
+    copy_runs,
     embed,
     gather,
+    norm_in_place,
     rms_norm,
     sum_parts,
 )
@@ -40,8 +42,8 @@ from paceline.kernels.cpu.sampling import Sample, sample
 from paceline.kernels.cpu.target import CACHE_LINE
 from paceline.kernels.cpu.tile import count_parts, even_share
 
-EMBED, RMS_NORM, GATHER, LINEAR, ROTATE_AND_STORE, ATTEND, SAMPLE, MEET, SUM, ADD_NORMED = range(10)
-ROUTE, SORT_VISITS, SPREAD, EXPERT_LINEAR, COMBINE = range(10, 15)
+EMBED, RMS_NORM, GATHER, LINEAR, ROTATE_AND_STORE, ATTEND, SAMPLE, MEET, SUM = range(9)
+NORM_IN_PLACE, COPY_RUNS, ROUTE, SORT_VISITS, SPREAD, EXPERT_LINEAR, COMBINE = range(9, 16)
 COUNTER_STRIDE = CACHE_LINE // 8
 _SPINS_BEFORE_YIELD, _SPINS_BEFORE_SLEEP = 200, 100_000
 
@@ -151,8 +153,10 @@ def _run_task(command: Command, task: int, thread: int, work: Workspace, stored:
                 rotate_and_store(read(Attend, arguments, stored), row, rows, work)
             elif code == SUM:
                 sum_parts(read(Sum, arguments, stored), row)
-            elif code == ADD_NORMED:
-                add_normed(read(AddNormed, arguments, stored), row)
+            elif code == NORM_IN_PLACE:
+                norm_in_place(read(NormInPlace, arguments, stored), row)
+            elif code == COPY_RUNS:
+                copy_runs(read(CopyRuns, arguments, stored), row)
             elif code == ROUTE:
                 route(read(Mix, arguments, stored), row)
             elif code == SPREAD:

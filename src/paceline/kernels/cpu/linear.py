@@ -24,6 +24,8 @@ class Linear(NamedTuple):
     x_stride: int
     weights: Stored
     steps: int
+    head_panels: int  # after each so many panels, `x` moves on by `head_inputs`
+    head_inputs: int
     bias: F32
     ending: int  # WRITE, ADD or CAP to `y`; or gate by SILU or GELU into `gated`
     cap: float
@@ -38,7 +40,7 @@ def linear(
 ) -> None:
     """The weights are `skipped` elements after the operation's own."""
     rows, pack = last - first, pack_of(op.weights)
-    tiles = count_parts(rows, TILE_ROWS)
+    tiles, inputs = count_parts(rows, TILE_ROWS), op.x + panel // op.head_panels * op.head_inputs
     chunks = count_parts(op.steps, _TWO_TILE_CHUNK_STEPS if tiles == 2 else _CHUNK_STEPS)
     for chunk in range(chunks):
         begin, end = even_share(op.steps, chunks, chunk)
@@ -48,7 +50,7 @@ def linear(
         set_run(run, start, start + HALF_PANEL * pack, start + size, start + size + size // 2)
         for tile in range(tiles):
             top, bottom = even_share(rows, tiles, tile)
-            x = op.x + ((first + top) * op.x_stride + begin * pack)
+            x = inputs + ((first + top) * op.x_stride + begin * pack)
             multiply(
                 sums + top * PANEL, PANEL, chunk > 0,
                 x, op.x_stride, bottom - top, steps,

@@ -1,6 +1,7 @@
 """Records the commands that multiply by weights."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from itertools import pairwise
 from typing import TypeAlias
 
@@ -36,7 +37,8 @@ def record_mixture(
     y: Buffer,
     adds: bool,
 ) -> None:
-    count, chosen, operand = len(mixture.downs), mixture.chosen, operand_of(stored)
+    count, routing, operand = len(mixture.downs), mixture.routing, operand_of(stored)
+    chosen, likings = routing.chosen, take(F32, count + routing.groups, x.rows, 1)
     scores = record_linear(program, x, mixture.router, linear.WRITE, take(F32, count, x.rows, 1))
     sorted_x, sorted_y = take(operand, x.width, x.rows, chosen), take(F32, y.width, x.rows, chosen)
     hidden = take(operand, mixture.gate_ups[0].outputs, x.rows, chosen)
@@ -50,8 +52,10 @@ def record_mixture(
         experts.Mix,
         rows=x.rows,
         experts=count,
-        chosen=chosen,
-        renormalizes=mixture.renormalizes,
+        **asdict(routing),
+        preferences=program.keep(mixture.preferences.numpy()),
+        likings=likings.address,
+        likings_stride=likings.stride,
         scores=scores.address,
         scores_stride=scores.stride,
         picks=scratch(visits),
@@ -89,13 +93,15 @@ def record_mixture(
 def _linear_arguments(
     program: Program, x: Buffer, matrix: PackedMatrix, ending: int, y: Buffer, cap: float
 ) -> NDArray[np.int64]:
-    assert x.width == matrix.inputs
+    assert x.width == matrix.heads * matrix.inputs
     return lay_out(
         linear.Linear,
         x=x.address,
         x_stride=x.stride,
         weights=matrix.address,
         steps=matrix.steps,
+        head_panels=matrix.panels // matrix.heads,
+        head_inputs=matrix.inputs,
         bias=program.keep(matrix.bias),
         ending=ending,
         cap=cap,

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
 import torch
 
 from paceline.errors import StartupError
-from paceline.kernels.cpu import attention, interpreter, linear, rowwise, sampling, target
+from paceline.kernels.cpu import attention, interpreter, linear, rowwise, target
 from paceline.kernels.cpu.buffers import BatchInputs, Buffer, BufferPool
 from paceline.kernels.cpu.exchange import Exchange
 from paceline.kernels.cpu.linear_commands import GATES, record_linear, record_mixture
 from paceline.kernels.cpu.packing import PackedMatrix, Packer
 from paceline.kernels.cpu.pointer import BF16, F16, F32, Floats, operand_of
 from paceline.kernels.cpu.record import lay_out
+from paceline.kernels.cpu.row_commands import Runs, record_copy, record_sum
+from paceline.kernels.cpu.sampler import Sampler
 from paceline.kernels.cpu.threads import Program, Threads, address
 from paceline.kernels.cpu.vector import LOG2_E
 from paceline.kernels.ops import (
@@ -23,12 +26,12 @@ from paceline.kernels.ops import (
     Batch,
     Draws,
     Forward,
+    LatentAttention,
     Mixture,
     Norm,
     Rows,
     WeightSpace,
 )
-from paceline.memory import private_bytes
 
 _STORED: dict[torch.dtype, type[Floats]] = {
     torch.bfloat16: BF16,
@@ -58,7 +61,7 @@ class CpuOps:
         self._inputs = BatchInputs(max_rows, threads)
         self._buffers = BufferPool(max_rows)
         self._program = Program(threads)
-        self._sampler: _Sampler | None = None
+        self._sampler: Sampler | None = None
         self._padded_tensors: dict[torch.Tensor, int] = {}
         self._carried = torch.empty(0)
         self._runs = 0
@@ -75,6 +78,9 @@ class CpuOps:
     def gated_matrix(self, gate: Rows, up: Rows, bias: torch.Tensor | None = None) -> PackedMatrix:
         return self._packer.gated(gate, up, bias)
 
+    def head_matrix(self, heads: Sequence[torch.Tensor]) -> PackedMatrix:
+        return self._packer.by_head(heads)
+
     def capture(self, model: Callable[[Batch], Buffer]) -> Forward:
         self._program = program = Program(self._threads.count)
         self._padded_tensors = {}
@@ -83,7 +89,7 @@ class CpuOps:
             self._exchange.meet(program)  # when one rank's run has ended, so have all
         program.finish()
         values = result.as_tensor()
-        self._sampler = _Sampler(result, self._threads, self._max_rows)
+        self._sampler = Sampler(result, self._threads, self._max_rows)
 
         def forward(batch: Batch) -> torch.Tensor:
             self._inputs.load(batch)
@@ -150,16 +156,8 @@ class CpuOps:
         else:
             record_linear(self._program, x, matrix, linear.WRITE if norm else linear.ADD, y)
         if norm:
-            arguments = lay_out(
-                rowwise.AddNormed,
-                x=y.address,
-                width=y.width,
-                weight=self._padded(norm.weight),
-                epsilon=norm.epsilon,
-                y=total.address,
-                stride=y.stride,
-            )
-            self._program.add(interpreter.ADD_NORMED, arguments, y.rows, rowwise.ROWS_PER_TASK)
+            self._norm_in_place(y, norm)
+            record_sum(self._program, y.address, 1, total, adds=True)
         return total
 
     def add_mixture(self, total: Buffer, x: Buffer, mixture: Mixture) -> Buffer:
@@ -198,8 +196,9 @@ class CpuOps:
                 f"and {attention.MAX_QUERIES} to a KV head; this model has {size} and {group}"
             )
         inputs.piece_rows = min(inputs.piece_rows, max(1, _PIECE_QUERIES // group))
-        queries, y = (self._take(self._operand, layer.heads * size, qkv.rows) for _ in range(2))
-        layer_bytes = layer.kv_heads * 2 * cache.block_tokens * size * self._stored.size
+        sizes = size, layer.value_size
+        queries, y = (self._take(self._operand, layer.heads * it, qkv.rows) for it in sizes)
+        layer_bytes = layer.kv_heads * cache.block_tokens * sum(sizes) * self._stored.size
         self._program.keep(cache.memory.bytes)
         arguments = lay_out(
             attention.Attend,
@@ -210,6 +209,8 @@ class CpuOps:
             kv_heads=layer.kv_heads,
             group=group,
             size=size,
+            value_size=layer.value_size,
+            turning=2 * layer.rotary.shape[-1],
             scale=layer.scale * LOG2_E,
             cap=(layer.cap or 0) / layer.scale,
             window=layer.window or len(layer.rotary),
@@ -231,6 +232,33 @@ class CpuOps:
         self._program.add(interpreter.ATTEND, arguments, inputs.piece_count, 1, layer.kv_heads)
         return y
 
+    def latent_attention(
+        self, queries: Buffer, latents: Buffer, layer: LatentAttention, batch: Batch
+    ) -> Buffer:
+        heads, size, rank = (
+            layer.attention.heads,
+            layer.attention.head_size,
+            layer.attention.value_size,
+        )
+        plain_size, query_size, rows = layer.plain_size, queries.width // heads, queries.rows
+        copy = partial(record_copy, self._program)
+
+        plain = self._take(self._operand, heads * plain_size, rows)
+        copy(heads, plain_size, Runs(queries, 0, query_size), Runs(plain, 0, plain_size))
+        absorbed = self.linear(plain, layer.into_latent)
+        self._norm_in_place(latents, layer.norm)
+        qkv = self._take(F32, (heads + 1) * size + rank, rows)
+        copy(heads, rank, Runs(absorbed, 0, absorbed.width // heads), Runs(qkv, 0, size))
+        copy(heads, size - rank, Runs(queries, plain_size, query_size), Runs(qkv, rank, size))
+        copy(1, size, Runs(latents), Runs(qkv, heads * size))
+        copy(1, rank, Runs(latents), Runs(qkv, (heads + 1) * size))
+
+        padded = self.linear(self.attention(qkv, layer.attention, batch), layer.out_of_latent)
+        value_size = layer.out_of_latent.head_outputs
+        y = self._take(self._operand, heads * value_size, rows)
+        copy(heads, value_size, Runs(padded, 0, padded.width // heads), Runs(y, 0, value_size))
+        return y
+
     def output_rows(self, x: Buffer, batch: Batch) -> Buffer:
         y = self._take(F32, x.width, self._inputs.output_count)
         rows = address(self._inputs.output_rows)
@@ -241,6 +269,18 @@ class CpuOps:
     def sample(self, logits: torch.Tensor, draws: Draws) -> list[int]:
         assert self._sampler and logits.data_ptr() == self._sampler.logits.address
         return self._sampler.run(draws)
+
+    def _norm_in_place(self, x: Buffer, norm: Norm) -> None:
+        """Of as many of its leading columns as the norm has weights."""
+        arguments = lay_out(
+            rowwise.NormInPlace,
+            x=x.address,
+            stride=x.stride,
+            width=len(norm.weight),
+            weight=self._padded(norm.weight),
+            epsilon=norm.epsilon,
+        )
+        self._program.add(interpreter.NORM_IN_PLACE, arguments, x.rows, rowwise.ROWS_PER_TASK)
 
     def _take(self, element: type[Floats], width: int, rows: int, copies: int = 1) -> Buffer:
         buffer = self._buffers.take(element, width, rows, copies)
@@ -253,43 +293,3 @@ class CpuOps:
             copy = np.pad(tensor.numpy().ravel(), (0, target.LANES))
             self._padded_tensors[tensor] = self._program.keep(copy)
         return self._padded_tensors[tensor]
-
-
-class _Sampler:
-    """A program of one command over the model's logits."""
-
-    def __init__(self, logits: Buffer, threads: Threads, max_rows: int) -> None:
-        self.logits, self._threads = logits, threads
-        self._rows, self._tokens, self._masked = np.zeros((3, max_rows), np.int32)
-        mask_words = -(-logits.width // 32)
-        self._masks = private_bytes(max_rows * 4 * mask_words).reshape(max_rows, -1)
-        self._settings = np.zeros((max_rows, sampling.SETTINGS), np.float32)
-        self._count = np.zeros(1, np.int64)
-        self._program = Program(threads.count)
-        arguments = lay_out(
-            sampling.Sample,
-            logits=logits.address,
-            stride=logits.stride,
-            vocabulary=logits.width,
-            rows=address(self._rows),
-            settings=address(self._settings),
-            masked=address(self._masked),
-            masks=address(self._masks),
-            mask_words=mask_words,
-            tokens=address(self._tokens),
-            spare=self._program.keep(private_bytes(threads.count * 2 * logits.stride * 4)),
-        )
-        self._program.add(interpreter.SAMPLE, arguments, address(self._count), 1)
-        self._program.finish()
-
-    def run(self, draws: Draws) -> list[int]:
-        self._count[0] = count = len(draws.rows)
-        self._rows[:count], self._settings[:count] = draws.rows, draws.settings
-        self._masked[:count] = 0
-        for index, mask in enumerate(draws.masks):
-            if mask is not None:
-                size = self._masks.shape[1]
-                self._masks[index] = np.frombuffer(mask.ljust(size, b"\0"), np.uint8, size)
-                self._masked[index] = 1
-        self._threads.run(self._program)
-        return self._tokens[:count].tolist()

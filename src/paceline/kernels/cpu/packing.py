@@ -1,12 +1,13 @@
 """Weights in the tile's own order, in memory that other processes can map."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn import functional
 
 from paceline.kernels.cpu.pointer import Floats
 from paceline.kernels.cpu.target import PANEL
@@ -26,6 +27,8 @@ class PackedMatrix:
     panels: int
     steps: int
     bias: NDArray[np.float32]  # in the panels' order
+    heads: int = 1  # that each have inputs of their own, and whole panels
+    head_outputs: int = 0  # without that padding
 
 
 class Packer:
@@ -40,6 +43,11 @@ class Packer:
     def gated(self, gate: Rows, up: Rows, bias: torch.Tensor | None) -> PackedMatrix:
         biases = None if bias is None else [[half] for half in bias[:, None].chunk(2)]
         return self._store([[gate], [up]], biases)
+
+    def by_head(self, heads: Sequence[torch.Tensor]) -> PackedMatrix:
+        outputs = len(heads[0])
+        padded = [functional.pad(head, (0, 0, 0, -outputs % PANEL)) for head in heads]
+        return replace(self._store([padded], None), heads=len(heads), head_outputs=outputs)
 
     def _store(self, sides: Sides, biases: Sides | None) -> PackedMatrix:
         outputs, inputs = sum(part.shape[0] for part in sides[0]), sides[0][0].shape[1]

@@ -33,13 +33,27 @@ class RmsNorm(NamedTuple):
     y_stride: int
 
 
-class AddNormed(NamedTuple):
-    x: F32  # which is overwritten
+class CopyRuns(NamedTuple):
+    """Runs of a row that lie one `step` apart, to `y` or else to `narrowed`."""
+
+    runs: int
+    length: int
+    x: F32
+    x_stride: int
+    x_step: int
+    narrows: int
+    y: F32
+    narrowed: Operand
+    y_stride: int
+    y_step: int
+
+
+class NormInPlace(NamedTuple):
+    x: F32
+    stride: int
     width: int
     weight: F32
     epsilon: float
-    y: F32
-    stride: int
 
 
 class Gather(NamedTuple):
@@ -77,11 +91,20 @@ def rms_norm(op: RmsNorm, row: int) -> None:
 
 
 @kernel
-def add_normed(op: AddNormed, row: int) -> None:
-    x, y = op.x + row * op.stride, op.y + row * op.stride
+def norm_in_place(op: NormInPlace, row: int) -> None:
+    x = op.x + row * op.stride
     normalize(x, x, op.width, op.weight, op.epsilon)
-    for i in range(0, op.width, LANES):
-        store(y + i, load(y + i) + load(x + i))
+
+
+@kernel
+def copy_runs(op: CopyRuns, row: int) -> None:
+    for run in range(op.runs):
+        x, start = op.x + (row * op.x_stride + run * op.x_step), row * op.y_stride + run * op.y_step
+        for i in range(0, op.length, LANES):
+            if op.narrows:
+                store_first(op.narrowed + (start + i), load(x + i), op.length - i)
+            else:
+                store_first(op.y + (start + i), load(x + i), op.length - i)
 
 
 @kernel

@@ -150,6 +150,11 @@ def _over_sigmoid(x: Vector) -> Vector:
 
 
 @primitive
+def sigmoid(x: Vector) -> Vector:
+    return _constant(1) / _over_sigmoid(x)
+
+
+@primitive
 def silu(x: Vector) -> Vector:
     return x / _over_sigmoid(x)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from paceline.models.architecture import Architecture, Config
 from paceline.models.families import (
+    deepseek,
     gemma,
     glm,
     llama,
@@ -16,6 +17,8 @@ from paceline.models.families import (
 )
 
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+    "deepseek_v2": deepseek.describe_2,
+    "deepseek_v3": deepseek.describe_3,
     "gemma2": gemma.describe_2,
     "gemma3_text": gemma.describe_3,
     "glm": glm.describe,

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from paceline.expert_routing import ExpertRouting
 from paceline.models.architecture import Architecture, Config, Experts
 from paceline.models.families import qwen3
 
@@ -10,9 +11,8 @@ def describe(config: Config) -> Architecture:
     step, plain = config.decoder_sparse_step, config.mlp_only_layers
     experts = Experts(
         count=config.num_experts,
-        chosen=config.num_experts_per_tok,
         intermediate=config.moe_intermediate_size,
         layers=tuple(i for i in range(step - 1, config.num_hidden_layers, step) if i not in plain),
-        renormalizes=config.norm_topk_prob,
+        routing=ExpertRouting(config.num_experts_per_tok, config.norm_topk_prob),
     )
     return replace(qwen3.describe(config), experts=experts)
