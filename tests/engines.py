@@ -53,7 +53,8 @@ def parallel_engine(folder, tp, back_end="cpu", **options):
             stage.expect(step)
             threads[stage].submit(stage.run)
 
-    with ThreadPoolExecutor(tp) as pool:
+    # Only gloo's ranks wait for each other, and `transformers` loads one model at a time.
+    with ThreadPoolExecutor(1 if back_end == "cpu" else tp) as pool:
         ranks = list(pool.map(load, range(tp)))
     engine = Engine(*ranks[0])
     engine.stages, engine.on_step = [stage for stage, _, _ in ranks], follow

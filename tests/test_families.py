@@ -78,6 +78,13 @@ MODELS = {
         **tiny.SMALL_LATENT,
     }
     | rope("yarn", factor=4.0, mscale=1.0, mscale_all_dim=0.7, **ORIGINAL),
+    # These run their `transformers` definitions.
+    "gpt2": {"family": "gpt2", "scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {"family": "gpt_neox"},
+    "opt": {"family": "opt", "ffn_dim": 96, "word_embed_proj_dim": 32},
+    "granite": {"family": "granite", "logits_scaling": 2.0, "attention_multiplier": 0.3},
+    "starcoder2": {"family": "starcoder2", "sliding_window": 40},
+    "olmoe": {"family": "olmoe", "num_experts": 4, "num_experts_per_tok": 2, "pad_token_id": 0},
     "glm": {"family": "glm", "head_dim": 24, "pad_token_id": 0},
     "glm4": {"family": "glm4", "head_dim": 128, "pad_token_id": 0},
 }
@@ -167,6 +174,12 @@ def test_yarn_added_as_qwens_model_cards_say(tmp_path):
     with cpu_engine(folder) as engine:
         assert engine.facts.max_model_len == 1024
         assert_matches(folder, engine)
+
+
+def test_real_gpt2_matches():
+    folder = locate("openai-community/gpt2", None, 1)
+    with cpu_engine(folder) as engine:
+        assert_matches(folder, engine, 1e-3)
 
 
 @pytest.mark.parametrize("name", [SMOL_135M, SMOL_360M])

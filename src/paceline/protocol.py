@@ -49,6 +49,7 @@ class EngineOptions(msgspec.Struct, frozen=True):
     max_model_len: int | None = None
     max_num_seqs: int = 256
     kv_cache_bytes: int | None = None
+    trust_remote_code: bool = False
     role: Role = "both"
     shape: Shape = Shape()
     rank: int = 0

@@ -71,6 +71,9 @@ def serve(
         int, _option("Model", "The most choices in a replica's batch.", min=1, max=4096)
     ] = 256,
     chat_template: Annotated[str | None, _option("Model", "A Jinja file, or its text.")] = None,
+    trust_remote_code: Annotated[
+        bool, _option("Model", "Run the code in the model's folder.", "--trust-remote-code")
+    ] = False,
     replicas: Annotated[
         int | None, _option("Layout", "Replicas that share their KV caches.", min=1, max=256)
     ] = None,
@@ -135,6 +138,7 @@ def serve(
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
         kv_cache_bytes=kv_cache_size,
+        trust_remote_code=trust_remote_code,
     )
     if not prefill and any([prefill_tp, prefill_pp, decode_tp, decode_pp]):
         raise typer.BadParameter("a role's own -tp or -pp needs --prefill and --decode")

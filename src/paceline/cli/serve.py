@@ -11,6 +11,7 @@ import socket
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import uvloop
 
@@ -27,7 +28,7 @@ from paceline.cluster.quota import Quota
 from paceline.cluster.tasks import run_together
 from paceline.errors import StartupError
 from paceline.host import format_size
-from paceline.models.folder import read_config
+from paceline.models.folder import require_trust
 from paceline.models.hub import locate
 from paceline.models.sharding import require_divisible
 from paceline.protocol import EngineOptions, Facts
@@ -61,6 +62,7 @@ def run_server(options: ServerOptions) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # The gateway holds no tensors. This keeps the tokenizer's library from importing PyTorch
     # anyway, which takes longer than the rest of its start and triples its memory.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     sys.modules["torch"] = None  # type: ignore[assignment]
     status = 0
     try:
@@ -118,12 +120,14 @@ async def _run_until_stopped(
 async def _run_model(catalog: Catalog, options: ServerOptions, port: int) -> None:
     deployment = catalog.deployment
     await deployment.launcher.open()
-    if shapes := {shape for _, shape in options.layout.replicas if shape.ranks > 1}:
-        config = read_config(await asyncio.to_thread(locate, options.model, options.revision, 0))
-        for shape in shapes:
+
+    def check(config: dict[str, Any]) -> None:
+        require_trust(config, options.engine.trust_remote_code)
+        for _, shape in options.layout.replicas:
             require_divisible(config, shape)
+
     held = _least_held(options) if deployment.launcher.is_local else 0
-    folder = await asyncio.to_thread(locate, options.model, options.revision, held)
+    folder = await asyncio.to_thread(locate, options.model, options.revision, held, check)
     text = await asyncio.to_thread(TextSide, folder, options.chat_template)
     with (progress := LoadProgress()):
         deployment.on_progress = progress.show

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import torch
 
@@ -22,13 +22,16 @@ from paceline.kv.groups import LayerGroups, peak_blocks
 from paceline.kv.keys import BLOCK_TOKENS, digest
 from paceline.kv.store import BlockStore, stride_of
 from paceline.memory import anonymous_file
-from paceline.models.config import read_model
-from paceline.models.decoder import Decoder
 from paceline.models.digests import file_digest
-from paceline.models.shard_loader import ShardLoader
+from paceline.models.families import FAMILIES
+from paceline.models.folder import read_config
+from paceline.models.native import NativeModel
 from paceline.models.sharding import shards
 from paceline.models.weights import Weights
 from paceline.protocol import Budget, EngineOptions, Facts
+
+if TYPE_CHECKING:
+    from paceline.models.foreign.model import ForeignModel
 
 _DEFAULT_POOL_SHARE = 0.5  # of the memory that the weights leave
 _MAX_BLOCKS = 1 << 22
@@ -50,18 +53,18 @@ def load_stage(
     folder: Path, options: EngineOptions, ties: Ties, ops: Ops | None = None
 ) -> tuple[Stage, Facts]:
     """Load onto the CPU back end, unless other `ops` are given."""
-    model, rotaries = read_model(folder, options.max_model_len)
-    every_shard, groups = shards(model, options.shape), LayerGroups(model.windows)
     weights = Weights(folder, ties.on_progress)
     dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
+    source = _open_model(folder, weights, dtype, options)
+    model = source.architecture
+    every_shard, groups = shards(model, options.shape), LayerGroups(model.windows)
     weight_bytes, token_bytes = (
         it * dtype.itemsize for it in (weights.parameters, model.head_size + model.value_size)
     )
     parts = [groups.part(it.layers, it.kv_heads, token_bytes) for it in every_shard]
     stride = sum(map(stride_of, parts))
     blocks = ties.least(min(_MAX_BLOCKS, _pool_bytes(options, weight_bytes) // stride))
-    trained = max(rotary.max_positions for rotary in rotaries)
-    context = _fit_context(options.max_model_len, trained, groups, blocks, stride)
+    context = _fit_context(options.max_model_len, source.max_positions, groups, blocks, stride)
 
     store = BlockStore(anonymous_file("kv"), blocks, parts[options.rank])
     cache = KVCache(store.memory, blocks, store.stride, BLOCK_TOKENS)
@@ -69,9 +72,15 @@ def load_stage(
     with shared as space, ThreadPoolExecutor(1) as background:
         digests = background.map(file_digest, weights.files)
         ops = ops or _cpu_ops(dtype, options, space, ties.exchange_file)
-        decoder = Decoder(ShardLoader(model, shard, weights, ops), rotaries, context, cache, groups)
+        forward = source.build(shard, ops, context, cache, groups)
         identity = digest(
-            list(digests), model, rotaries, str(dtype), BLOCK_TOKENS, __version__, ops.version
+            list(digests),
+            model,
+            source.identity,
+            str(dtype),
+            BLOCK_TOKENS,
+            __version__,
+            ops.version,
         )
         fingerprint = digest(identity, ops.rounding)
         shared.seal(fingerprint)
@@ -86,7 +95,17 @@ def load_stage(
         kv_cache_bytes=blocks * stride,
         windows=groups.windows,
     )
-    return Stage(ops, ops.capture(decoder.forward), store, model.hidden, ties.relay), facts
+    return Stage(ops, forward, store, model.hidden, ties.relay), facts
+
+
+def _open_model(
+    folder: Path, weights: Weights, dtype: torch.dtype, options: EngineOptions
+) -> "NativeModel | ForeignModel":
+    if read_config(folder)["model_type"] in FAMILIES:
+        return NativeModel(folder, weights, options)
+    from paceline.models.foreign.model import ForeignModel  # whose libraries take seconds to load
+
+    return ForeignModel(folder, dtype, options)
 
 
 def _cpu_ops(

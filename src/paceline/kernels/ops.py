@@ -134,6 +134,7 @@ class Mixture:
 
 
 Forward: TypeAlias = Callable[[Batch], torch.Tensor]
+Function: TypeAlias = Callable[[torch.Tensor, Batch], torch.Tensor]
 
 
 class Ops(Protocol):
@@ -157,6 +158,14 @@ class Ops(Protocol):
 
     def capture(self, model: Callable[[Batch], Activations]) -> Forward:
         """Make `model` runnable. Its fp32 result is only valid until the next run."""
+
+    def function(
+        self, operation: Callable[[Activations, Batch], Activations], width: int, feeds_linear: bool
+    ) -> Function:
+        """For a model that is written in PyTorch: one operation, from a tensor to a new one."""
+
+    def join(self, x: torch.Tensor, first: int, width: int) -> torch.Tensor:
+        """For such a model: every rank's columns, side by side. Ours begin at `first`."""
 
     def embed(self, table: Matrix, batch: Batch, first: int = 0, scale: float = 1) -> Activations:
         """This rank's `table` begins at the token `first`."""
@@ -203,7 +212,7 @@ class Ops(Protocol):
         """Keep the rows whose logits are wanted."""
 
     def sample(self, logits: torch.Tensor, draws: Draws) -> list[int]:
-        """Pick tokens from the last run's logits; -1 for a row that holds no distribution.
+        """Pick tokens from fp32 logits, which it may overwrite: -1 for a row with no distribution.
 
         The filters apply in the order min_p, top_k, top_p, and keep ties. The number then
         picks from what is left, cumulated in the order of the vocabulary.

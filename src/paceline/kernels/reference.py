@@ -16,6 +16,7 @@ from paceline.kernels.ops import (
     Batch,
     Draws,
     Forward,
+    Function,
     LatentAttention,
     Mixture,
     Norm,
@@ -48,6 +49,14 @@ class ReferenceOps:
 
     def capture(self, model: Callable[[Batch], Tensor]) -> Forward:
         return model
+
+    def function(
+        self, operation: Callable[[Tensor, Batch], Tensor], width: int, feeds_linear: bool
+    ) -> Function:
+        return lambda x, batch: operation(x.float(), batch).to(x.dtype)
+
+    def join(self, x: Tensor, first: int, width: int) -> Tensor:
+        return self._sum_over_ranks(functional.pad(x, (first, width - first - x.shape[1])))
 
     def embed(self, table: Matrix, batch: Batch, first: int = 0, scale: float = 1) -> Tensor:
         rows = torch.tensor(batch.tokens) - first
@@ -83,8 +92,7 @@ class ReferenceOps:
     def joined_linear(
         self, x: Tensor, matrix: Matrix, first: int, width: int, cap: float | None = None
     ) -> Tensor:
-        margins = first, width - first - len(matrix.weight)
-        return self._sum_over_ranks(functional.pad(_capped(self.linear(x, matrix), cap), margins))
+        return self.join(_capped(self.linear(x, matrix), cap), first, width)
 
     def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation = "silu") -> Tensor:
         gate, up = self.linear(x, matrix).chunk(2, dim=-1)
@@ -117,18 +125,9 @@ class ReferenceOps:
             own = positions[rows]
             window = layer.window or int(own[-1]) + 1
             seen = torch.arange(max(0, int(own[0]) - window + 1), int(own[-1]) + 1)
-            past = cache[table[seen // size], :, seen % size].float()  # [seen, heads, key + value]
-            distance = own[:, None] - seen
-            past = past.repeat_interleave(layer.heads // layer.kv_heads, dim=1)
-            scores = (
-                torch.einsum("qhd,khd->hqk", queries[rows], past[..., : layer.head_size])
-                * layer.scale
-            )
-            is_hidden = (distance < 0) | (distance >= window)
-            weights = _capped(scores, layer.cap).masked_fill(is_hidden, -torch.inf).softmax(-1)
-            outputs.append(
-                torch.einsum("hqk,khd->qhd", weights, past[..., layer.head_size :]).flatten(1)
-            )
+            past = cache[table[seen // size], :, seen % size].tensor_split([layer.head_size], dim=2)
+            options = own[:, None] - seen, layer.scale, layer.window, layer.cap
+            outputs.append(attend_plainly(queries[rows], past[0], past[1], *options))
         return torch.cat(outputs)
 
     def latent_attention(
@@ -176,6 +175,24 @@ class ReferenceOps:
         memory = torch.from_numpy(cache.memory.bytes[: cache.blocks * cache.block_stride])
         blocks = memory.view(self.dtype).view(cache.blocks, -1)
         return blocks.narrow(1, layer.slot * shape.numel(), shape.numel()).unflatten(1, shape)
+
+
+def attend_plainly(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    distance: Tensor,
+    scale: float,
+    window: int | None,
+    cap: float | None,
+) -> Tensor:
+    """Of [rows, heads, size], where `distance` is from each key's position to each query's."""
+    group = queries.shape[1] // keys.shape[1]
+    keys, values = (it.float().repeat_interleave(group, dim=1) for it in (keys, values))
+    scores = _capped(torch.einsum("qhd,khd->hqk", queries.float(), keys) * scale, cap)
+    is_hidden = (distance < 0) | (distance >= (window or torch.inf))
+    weights = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
 
 
 def _route(scores: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:

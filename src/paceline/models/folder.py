@@ -31,16 +31,32 @@ def read_config(folder: Path) -> dict[str, Any]:
     """The folder's config.json, if it describes a model that can be served."""
     config = read_json(folder / "config.json")
     family = config.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
-        raise StartupError(
-            f"model_type {family!r} is not supported; these are: {', '.join(FAMILIES)}"
-        )
+    if not isinstance(family, str):
+        raise StartupError(f"{folder / 'config.json'} has no model_type")
     if config.get("quantization_config") or config.get("quantization"):
         raise StartupError("quantized checkpoints are not supported; use bf16, fp16 or fp32")
     classes = str(config.get("architectures") or "ForCausalLM")
-    if "ForCausalLM" not in classes:
+    if "ForCausalLM" not in classes and "LMHead" not in classes:
         raise StartupError(f"the checkpoint is a {classes}, not a model that generates text")
+    if not _has_definition(family) and "AutoModelForCausalLM" not in str(config.get("auto_map")):
+        raise StartupError(f"model_type {family!r} is no causal model that transformers knows")
     return config
+
+
+def require_trust(config: dict[str, Any], is_trusted: bool) -> None:
+    if not is_trusted and not _has_definition(config["model_type"]):
+        raise StartupError(
+            f"this {config['model_type']} model comes with its own code: read that, and give "
+            "--trust-remote-code to run it"
+        )
+
+
+def _has_definition(family: str) -> bool:
+    if family in FAMILIES:
+        return True
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
 def read_generation_config(folder: Path) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Finds a model: a folder, or a Hugging Face repository that is downloaded as needed."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
@@ -19,25 +21,31 @@ _SMALL_FILES = [
     "vocab.json",
     "merges.txt",
     "*chat_template*",
+    "*.py",  # which run only under --trust-remote-code
 ]
 
 
-def locate(model: str, revision: str | None, held: float) -> Path:
+def locate(
+    model: str,
+    revision: str | None,
+    held: float,
+    check: Callable[[dict[str, Any]], None] = lambda config: None,
+) -> Path:
     """Return the model's folder. What can't be served is refused before its weights are fetched.
 
     This host's memory must hold at least the share `held` of the saved weights. At 0 they are not
-    fetched at all.
+    fetched at all. `check` may refuse its configuration.
     """
     folder = Path(model).expanduser()
     if folder.is_dir():
         if revision:
             raise StartupError(f"--revision is for Hugging Face names, but {model} is a folder")
-        read_config(folder)
+        check(read_config(folder))
         return folder.absolute()
     if folder.exists():
         raise StartupError(f"{model} is a file: give the folder with config.json and safetensors")
     try:
-        return _download(model, revision, held)
+        return _download(model, revision, held, check)
     except StartupError:
         raise
     except errors.HFValidationError as error:
@@ -59,10 +67,12 @@ def locate(model: str, revision: str | None, held: float) -> Path:
         ) from error
 
 
-def _download(name: str, revision: str | None, held: float) -> Path:
+def _download(
+    name: str, revision: str | None, held: float, check: Callable[[dict[str, Any]], None]
+) -> Path:
     with disable_progress_bars():
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
-    read_config(folder)
+    check(read_config(folder))
     files = weight_files(folder)
     if held and not all(path.exists() for path in files):
         commit, names = folder.name, [str(path.relative_to(folder)) for path in files]

@@ -45,10 +45,10 @@ def shards(model: Architecture, shape: Shape) -> list[Shard]:
     sizes = model.heads, min(model.intermediate, in_expert), model.vocabulary, len(model.windows)
     require_divisible(dict(zip(_LIMITS, sizes, strict=True)), shape)
     intermediate, of_experts = (
-        _split(size, shape.tp, _COLUMNS if size >= 8 * _COLUMNS * shape.tp else 1)
+        split(size, shape.tp, _COLUMNS if size >= 8 * _COLUMNS * shape.tp else 1)
         for size in (model.intermediate, in_expert)
     )
-    vocabulary = _split(model.vocabulary, shape.tp, _COLUMNS)
+    vocabulary = split(model.vocabulary, shape.tp, _COLUMNS)
     return [
         Shard(layers, *heads, intermediate[index], of_experts[index], vocabulary[index])
         for layers in reversed(_stages(model, shape.pp))
@@ -56,7 +56,7 @@ def shards(model: Architecture, shape: Shape) -> list[Shard]:
     ]
 
 
-def _split(size: int, parts: int, unit: int = 1) -> list[range]:
+def split(size: int, parts: int, unit: int = 1) -> list[range]:
     units = -(-size // unit)
     ends = [min(size, units * index // parts * unit) for index in range(parts + 1)]
     return [range(start, stop) for start, stop in pairwise(ends)]
@@ -67,12 +67,12 @@ def _heads(model: Architecture, ranks: int) -> list[tuple[range, range]]:
     group = model.heads // model.kv_heads
     if ranks <= model.kv_heads:
         return [
-            (range(it.start * group, it.stop * group), it) for it in _split(model.kv_heads, ranks)
+            (range(it.start * group, it.stop * group), it) for it in split(model.kv_heads, ranks)
         ]
     return [
         (range(head * group + own.start, head * group + own.stop), range(head, head + 1))
-        for head, sharers in enumerate(_split(ranks, model.kv_heads))
-        for own in _split(group, len(sharers))
+        for head, sharers in enumerate(split(ranks, model.kv_heads))
+        for own in split(group, len(sharers))
     ]
 
 
@@ -86,4 +86,4 @@ def _stages(model: Architecture, count: int) -> list[range]:
     # A stream's token needs logits and a prompt's doesn't, so count them at half their cost.
     share = (layers + model.vocabulary / layer / 2) / count
     last = max(1, min(round(layers - share * (count - 1)), layers - count + 1))
-    return [*(_split(layers - last, count - 1) if count > 1 else []), range(layers - last, layers)]
+    return [*(split(layers - last, count - 1) if count > 1 else []), range(layers - last, layers)]

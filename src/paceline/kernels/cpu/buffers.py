@@ -34,8 +34,9 @@ class Buffer:
         return address(self.memory)
 
     def as_tensor(self) -> torch.Tensor:
-        """Of an fp32 buffer: all the rows that it has room for."""
-        rows = torch.from_numpy(self.memory).view(torch.float32).view(-1, self.stride)
+        """All the rows that it has room for."""
+        dtype = torch.float32 if self.element is F32 else torch.bfloat16
+        rows = torch.from_numpy(self.memory).view(dtype).view(-1, self.stride)
         return rows[:, : self.width]
 
 
@@ -89,6 +90,9 @@ class BatchInputs:
         pieces = self._cut(batch)
         self.pieces[: len(pieces)] = pieces
         self._counts[:] = rows, len(pieces), outputs
+
+    def set_rows(self, rows: int) -> None:
+        self._counts[0] = rows
 
     def _cut(self, batch: Batch) -> list[tuple[int, int]]:
         """Long spans are cut into pieces. Neighbouring streams with a common prefix are joined."""

@@ -3,6 +3,7 @@
 from typing import BinaryIO
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from paceline.kernels.cpu import interpreter
@@ -11,7 +12,7 @@ from paceline.kernels.cpu.pointer import F32
 from paceline.kernels.cpu.record import lay_out
 from paceline.kernels.cpu.row_commands import record_sum
 from paceline.kernels.cpu.target import CACHE_LINE
-from paceline.kernels.cpu.threads import Program, address
+from paceline.kernels.cpu.threads import Program, Threads, address
 from paceline.memory import SharedMemory
 
 
@@ -23,11 +24,25 @@ class Exchange:
         self._used = 0
         self._arrivals = self._take(CACHE_LINE)
         self._passed = np.zeros(1, np.int64)
+        self._joined: dict[int, tuple[torch.Tensor, Program]] = {}
         self._turns: dict[int, list[NDArray[np.uint8]]] = {}
 
     def common(self, width: int, rows: int) -> Buffer:
         stride = row_stride(F32, width)
         return Buffer(self._take(4 * self._max_rows * stride), width, stride, rows)
+
+    def join(self, x: torch.Tensor, first: int, width: int, threads: Threads) -> torch.Tensor:
+        """At once, and not as a part of a program."""
+        if width not in self._joined:
+            self.meet(meeting := Program(threads.count))
+            meeting.finish()
+            self._joined[width] = self.common(width, 0).as_tensor(), meeting
+        whole, meeting = self._joined[width]
+        whole[: len(x), first : first + x.shape[1]] = x
+        threads.run(meeting)
+        result = whole[: len(x)].to(x.dtype, copy=True)
+        threads.run(meeting)  # before any rank writes there again
+        return result
 
     def part(self, total: Buffer) -> Buffer:
         """Where this rank writes its term of the next `sum_into(total)`."""

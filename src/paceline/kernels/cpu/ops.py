@@ -26,6 +26,7 @@ from paceline.kernels.ops import (
     Batch,
     Draws,
     Forward,
+    Function,
     LatentAttention,
     Mixture,
     Norm,
@@ -64,6 +65,7 @@ class CpuOps:
         self._sampler: Sampler | None = None
         self._padded_tensors: dict[torch.Tensor, int] = {}
         self._carried = torch.empty(0)
+        self._loaded: Batch | None = None
         self._runs = 0
 
     def close(self) -> None:
@@ -101,6 +103,32 @@ class CpuOps:
             return values[: len(batch.tokens if every_row else batch.output_rows)]
 
         return forward
+
+    def function(
+        self, operation: Callable[[Buffer, Batch], Buffer], width: int, feeds_linear: bool
+    ) -> Function:
+        self._program = program = Program(self._threads.count)
+        self._padded_tensors = {}
+        x = self._take(self._operand if feeds_linear else F32, width, self._inputs.row_count)
+        inputs, outputs = x.as_tensor(), operation(x, cast(Batch, None)).as_tensor()
+        program.finish()
+
+        def run(rows: torch.Tensor, batch: Batch) -> torch.Tensor:
+            if len(rows) > self._max_rows:  # a linear layer may be given each head as a row
+                return torch.cat([run(part, batch) for part in rows.split(self._max_rows)])
+            if batch is not self._loaded:
+                self._inputs.load(batch)
+                self._loaded = batch
+            inputs[: len(rows)] = rows
+            self._inputs.set_rows(len(rows))
+            self._runs += 1
+            self._threads.run(program)
+            return outputs[: len(rows)].to(rows.dtype, copy=True)
+
+        return run
+
+    def join(self, x: torch.Tensor, first: int, width: int) -> torch.Tensor:
+        return self._exchange.join(x, first, width, self._threads) if self._exchange else x
 
     def embed(self, table: PackedMatrix, batch: Batch, first: int = 0, scale: float = 1) -> Buffer:
         total = self._take(F32, table.inputs, self._inputs.row_count)
@@ -267,7 +295,11 @@ class CpuOps:
         return y
 
     def sample(self, logits: torch.Tensor, draws: Draws) -> list[int]:
-        assert self._sampler and logits.data_ptr() == self._sampler.logits.address
+        if not self._sampler:
+            buffer = self._buffers.take(F32, logits.shape[1], self._inputs.output_count)
+            self._sampler = Sampler(buffer, self._threads, self._max_rows)
+        if logits.data_ptr() != self._sampler.logits.address:
+            self._sampler.logits.as_tensor()[: len(logits)] = logits
         return self._sampler.run(draws)
 
     def _norm_in_place(self, x: Buffer, norm: Norm) -> None:

@@ -1,0 +1,1 @@
+"""Families with no native decoder: their `transformers` definition runs over our kernels."""
