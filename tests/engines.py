@@ -77,16 +77,25 @@ def random_prompt(length, seed=0):
     return random.Random(seed).choices(range(2, tiny.VOCABULARY), k=length)
 
 
-def request(number, prompt, max_tokens=8, root=b"", tenant="", **sampling):
+def request(number, prompt, max_tokens=8, root=b"", tenant="", images=(), **sampling):
     tokens = array("i", prompt).tobytes()
-    return Submit(number, tokens, len(prompt), Sampling(max_tokens, **sampling), 0, root, tenant)
+    return Submit(
+        number,
+        tokens,
+        len(prompt),
+        Sampling(max_tokens, **sampling),
+        0,
+        root,
+        tenant,
+        images=images,
+    )
 
 
 def run(engine, requests, budget=None):
     """Each request's outputs, joined into one."""
     results = {it.id: Output(it.id, []) for it in requests}
     for it in requests:
-        engine.scheduler.add(Sequence(it))
+        engine.scheduler.add(Sequence(it, sights=engine.sights))
     while engine.has_work:
         for output in engine.step(budget).outputs:
             result = results[output.id]

@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def wait_until(condition, seconds=120):

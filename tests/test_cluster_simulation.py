@@ -14,6 +14,7 @@ from paceline.cluster.placer import Placer
 from paceline.cluster.quota import Quota
 from paceline.cluster.record import Record, TokenChain
 from paceline.engine.scheduler import MAX_CHUNK
+from paceline.engine.sequence import Sequence
 from paceline.kv.groups import peak_blocks
 from paceline.kv.keys import BLOCK_TOKENS
 from paceline.protocol import Cancel, Fetch, Peer, Report, Sampling, Status, Submit
@@ -45,7 +46,7 @@ class Node:
         while self.inbox and not world.fault(0.1):
             match message := self.inbox.popleft():
                 case Submit():
-                    self.intake.submit(message)
+                    self.intake.submit(Sequence(message), message.lease)
                 case Fetch():
                     self.intake.fetch(message)
                 case Cancel() if not world.fault(0.1):

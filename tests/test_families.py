@@ -7,20 +7,18 @@ import pytest
 import tiny
 import torch
 import transformers
-from engines import (
-    cpu_engine,
-    load_engine,
-    parallel_engine,
-    pull_everything,
-    random_prompt,
-    request,
-    run,
+from checker import (
+    assert_matches,
+    assert_matches_in_chunks_cached_pulled_and_at_tp_2,
+    assert_reference_ops_match,
+    generate,
+    reference_logprobs,
+    text_case,
 )
+from engines import cpu_engine
 from servers import SMOL_135M, SMOL_360M
 
-from paceline.kernels.reference import ReferenceOps
 from paceline.models.hub import locate
-from paceline.protocol import EngineOptions
 
 
 def rope(kind, **parameters):
@@ -78,6 +76,9 @@ MODELS = {
         **tiny.SMALL_LATENT,
     }
     | rope("yarn", factor=4.0, mscale=1.0, mscale_all_dim=0.7, **ORIGINAL),
+    "glm": {"family": "glm", "head_dim": 24, "pad_token_id": 0},
+    "glm4": {"family": "glm4", "head_dim": 128, "pad_token_id": 0},
+    "internlm3": {"family": "internlm3", "head_dim": 16, **rope("dynamic", factor=6.0)},
     # These run their `transformers` definitions.
     "gpt2": {"family": "gpt2", "scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {"family": "gpt_neox"},
@@ -85,50 +86,14 @@ MODELS = {
     "granite": {"family": "granite", "logits_scaling": 2.0, "attention_multiplier": 0.3},
     "starcoder2": {"family": "starcoder2", "sliding_window": 40},
     "olmoe": {"family": "olmoe", "num_experts": 4, "num_experts_per_tok": 2, "pad_token_id": 0},
-    "glm": {"family": "glm", "head_dim": 24, "pad_token_id": 0},
-    "glm4": {"family": "glm4", "head_dim": 128, "pad_token_id": 0},
 }
-PROMPT = random_prompt(400)
-
-
-def reference_logprobs(folder, tokens, dtype=torch.float32):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    with torch.inference_mode():
-        logprobs = model(torch.tensor([tokens])).logits[0, :-1].float().log_softmax(-1)
-    return logprobs[range(len(tokens) - 1), tokens[1:]]
-
-
-def generate(engine, prompt):
-    """A prompt and an answer to it, and the logprobs of all but the first of those tokens."""
-    (result,) = run(engine, [request(0, prompt, 24, logprobs=0, prompt_logprobs=0)], 150)
-    scores = [it.chosen for it in result.prompt_logprobs + result.logprobs]
-    return prompt + result.tokens, torch.tensor(scores)
-
-
-def assert_matches(folder, engine, tolerance=2e-4):
-    tokens, logprobs = generate(engine, PROMPT)
-    torch.testing.assert_close(logprobs, reference_logprobs(folder, tokens), atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_tiny_model_matches_in_chunks_cached_pulled_and_at_tp_2(name, tmp_path):
-    folder = tiny.save_random(tmp_path, **MODELS[name])
-    assert_matches(folder, load_engine(folder, EngineOptions(), ops=ReferenceOps(torch.float32)))
-    asked = request(0, PROMPT, 8, root=b"cold", temperature=0, logprobs=0)
-    with cpu_engine(folder) as engine, parallel_engine(folder, 2) as pair:
-        assert_matches(folder, engine)
-        assert_matches(folder, pair)
-        (cold,), (cached,) = run(engine, [asked], 37), run(engine, [asked])
-        pull_everything(engine, pair)
-        (pulled,) = run(pair, [asked])
-    assert [it.cached_tokens for it in (cold, cached, pulled)] == [0, 384, 384]
-    assert (cached.tokens, cached.logprobs, pulled.tokens) == (
-        cold.tokens,
-        cold.logprobs,
-        cold.tokens,
-    )
-    scores = [[it.chosen for it in result.logprobs] for result in (pulled, cold)]
-    assert scores[0] == pytest.approx(scores[1], abs=2e-4)
+    case = text_case(tiny.save_random(tmp_path, **MODELS[name]))
+    assert_reference_ops_match(case)
+    assert_matches_in_chunks_cached_pulled_and_at_tp_2(case)
 
 
 @pytest.mark.parametrize(("asked", "original"), [(None, 512), (1024, 256)])
@@ -138,7 +103,7 @@ def test_longrope_takes_its_frequencies_from_the_context(asked, original, tmp_pa
     folder = tiny.save_random(tmp_path, "phi3", pad_token_id=0, **settings)
     with cpu_engine(folder, max_model_len=asked) as engine:
         assert engine.facts.max_model_len == (asked or original)
-        assert_matches(folder, engine)
+        assert_matches(text_case(folder), engine)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +119,7 @@ def test_dtypes(saved, flag, used, tolerance, tmp_path):
     folder = tiny.save_random(tmp_path, dtype=saved)
     with cpu_engine(folder, dtype=flag) as engine:
         assert engine.facts.dtype == used
-        assert_matches(folder, engine, tolerance)
+        assert_matches(text_case(folder), engine, tolerance)
 
 
 def test_a_latent_cache_in_bf16(tmp_path):
@@ -162,7 +127,7 @@ def test_a_latent_cache_in_bf16(tmp_path):
     folder = tiny.save_random(tmp_path, dtype=torch.bfloat16, **settings)
     with cpu_engine(folder) as engine:
         assert engine.stage.store.part.head_bytes == 32 * (576 + 512) * 2
-        assert_matches(folder, engine, 0.15)
+        assert_matches(text_case(folder), engine, 0.15)
 
 
 def test_yarn_added_as_qwens_model_cards_say(tmp_path):
@@ -173,13 +138,13 @@ def test_yarn_added_as_qwens_model_cards_say(tmp_path):
     (folder / "config.json").write_text(json.dumps(config))
     with cpu_engine(folder) as engine:
         assert engine.facts.max_model_len == 1024
-        assert_matches(folder, engine)
+        assert_matches(text_case(folder), engine)
 
 
 def test_real_gpt2_matches():
     folder = locate("openai-community/gpt2", None, 1)
-    with cpu_engine(folder) as engine:
-        assert_matches(folder, engine, 1e-3)
+    prompt = transformers.AutoTokenizer.from_pretrained(folder).encode(topics["types"][:400])
+    assert_matches_in_chunks_cached_pulled_and_at_tp_2(text_case(folder, prompt), 1e-3)
 
 
 @pytest.mark.parametrize("name", [SMOL_135M, SMOL_360M])
@@ -187,7 +152,7 @@ def test_real_weights_are_as_close_to_fp32_as_transformers_own_bf16(name):
     folder = locate(name, None, 1)
     prompt = transformers.AutoTokenizer.from_pretrained(folder).encode(topics["types"][:3000])[:400]
     with cpu_engine(folder) as engine:
-        tokens, ours = generate(engine, prompt)
+        tokens, ours = generate(engine, text_case(folder, prompt))
     exact = reference_logprobs(folder, tokens)
     our_error = (ours - exact).abs()
     their_error = (reference_logprobs(folder, tokens, torch.bfloat16) - exact).abs()

@@ -54,7 +54,7 @@ def copy(random_model, tmp_path):
             "tokenizer_config.json is not valid",
         ),
         (rewrite("chat_template.jinja", lambda _: b"{% for %}"), "line 1 of the chat template"),
-        (edit_json("config.json", model_type="mamba"), "'mamba' is not supported"),
+        (edit_json("config.json", model_type="lama"), "'lama' is no causal model"),
         (edit_json("config.json", quantization_config={"bits": 4}), "quantized"),
         (edit_json("config.json", hidden_size="wide"), "hidden_size"),
         (edit_json("config.json", intermediate_size=100), "config.json implies"),

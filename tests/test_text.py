@@ -2,8 +2,11 @@
 
 import json
 import shutil
+from pydoc_data.topics import topics
 
 import pytest
+import sentencepiece
+import tiny
 import tokenizers
 import transformers
 from hypothesis import given
@@ -100,3 +103,24 @@ def test_stops_do_not_depend_on_how_the_text_is_cut(pieces, stops, keep_stop):
 def test_only_what_could_become_a_stop_is_held_back():
     stop_filter = StopFilter(["HALT"])
     assert [stop_filter.feed(piece) for piece in ("go H", "A", "M H")] == ["go ", "", "HAM "]
+
+
+def test_internlm3s_sentencepiece_tokenizer_needs_no_remote_code(tmp_path):
+    tiny.build("internlm3").config.save_pretrained(tmp_path)
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(topics["types"].splitlines()),
+        model_prefix=tmp_path / "tokenizer",
+        vocab_size=600,
+        model_type="bpe",
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+    )
+    settings = {"tokenizer_class": "InternLM3Tokenizer", "add_bos_token": True, "bos_token": "<s>"}
+    settings["auto_map"] = {"AutoTokenizer": ["tokenization_internlm3.InternLM3Tokenizer", None]}
+    settings["added_tokens_decoder"] = {"600": {"content": "<|im_end|>", "special": True}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    own = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode
+    first, second = "The  standard type 語", "\nof 12 objects"
+    ours = TextSide(tmp_path, None, trust_remote_code=True).tokenizer.encode
+    assert ours(f"{first}<|im_end|>{second}", True).tolist() == [1, *own(first), 600, *own(second)]

@@ -30,7 +30,7 @@ def spell(data):
     return "".join(chr(256 + hidden.index(byte) if byte in hidden else byte) for byte in data)
 
 
-def save_tokenizer(folder, words=WORDS, template=TEMPLATE, added=()):
+def save_tokenizer(folder, words=WORDS, template=TEMPLATE, added=(), **named):
     pieces = ["<s>", "</s>", *(spell([byte]) for byte in range(256)), *map(spell, words)]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -38,7 +38,11 @@ def save_tokenizer(folder, words=WORDS, template=TEMPLATE, added=()):
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", BOS)])
     tokenizer.add_special_tokens(list(added))
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template
+        tokenizer_object=tokenizer,
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=template,
+        extra_special_tokens=named,
     ).save_pretrained(folder)
 
 
@@ -60,16 +64,20 @@ def build(family, **settings):
 
 def save_random(folder, family="llama", dtype=torch.float32, shard="1GB", seed=0, **settings):
     torch.manual_seed(seed)
-    model = build(family, **settings)
+    randomized(build(family, **settings)).to(dtype).save_pretrained(folder, max_shard_size=shard)
+    save_tokenizer(folder)
+    return folder
+
+
+def randomized(model):
     for name, weight in model.named_parameters():  # the library starts biases and norms flat
-        spread = weight.shape[-1] ** -0.5 * 1.5 if weight.dim() > 1 else 0.3
+        fan_in = weight[0].numel() if weight.dim() > 3 else weight.shape[-1]
+        spread = fan_in**-0.5 * 1.5 if weight.dim() > 1 else 0.3
         weight.data.normal_("norm" in name, spread)
     for name, buffer in model.named_buffers():
         if name.endswith("correction_bias"):
             buffer.normal_(0, 0.2)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
-    save_tokenizer(folder)
-    return folder
+    return model
 
 
 def save_scripted(folder, scripts, words=WORDS, positions=1024, **tokenizer):

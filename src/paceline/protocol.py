@@ -15,6 +15,7 @@ Name: TypeAlias = tuple[int, bytes]  # of a full block: its layer group and its 
 Place: TypeAlias = tuple[int, int]  # in a pool: a block, and the generation of its content
 Span: TypeAlias = tuple[int, int]  # a start and a stop
 
+MAX_CHUNK = 576  # the most prompt tokens in a step
 HEARTBEAT_SECONDS = 0.5
 LOOPBACK = "127.0.0.1"
 DISK = "disk"  # as the source of a pull
@@ -123,6 +124,33 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     thinking_limit: ThinkingLimit | None = None
 
 
+class Embeddings(msgspec.Struct, frozen=True, array_like=True):
+    """What a vision tower makes of an image, or the last `rows` of that."""
+
+    key: bytes
+    rows: int = 0
+    data: bytes = b""  # in the model's dtype
+
+    def last(self, rows: int) -> "Embeddings":
+        return Embeddings(
+            self.key, rows, self.data[len(self.data) * (self.rows - rows) // self.rows :]
+        )
+
+
+class Image(msgspec.Struct, frozen=True):
+    """One image of a prompt."""
+
+    key: bytes  # covers its content, and all that the root of a block's key does
+    file: bytes
+    is_small: bool  # it is shrunk before the model's own processor sees it
+    runs: tuple[Span, ...]  # the positions of its tokens
+    columns: int = 0  # if rotary positions follow the grid of those
+    is_mutual: bool = False  # the tokens of a run all see each other
+
+    def rows_from(self, position: int) -> int:
+        return sum(max(0, stop - max(start, position)) for start, stop in self.runs)
+
+
 # From the gateway.
 
 
@@ -172,6 +200,8 @@ class Submit(Message):
     tenant: str = ""
     lease: bool = False  # keep its blocks afterwards, for another replica to pull
     alone: bool = False  # until its next token, put nothing else in its steps
+    images: tuple[Image, ...] = ()
+    embeddings: list[Embeddings] = []  # as many as the gateway has, and expects to be needed
 
 
 class Cancel(Message):
@@ -262,6 +292,7 @@ class Report(Message):
     stored: list[Name] = []
     evicted: list[Name] = []
     pulls: list[Pulled] = []
+    encoded: list[Embeddings] = []
 
 
 # Between a replica's ranks.
@@ -270,6 +301,7 @@ class Report(Message):
 class Step(Message):
     arrays: dict[str, bytes]  # a batch's fields, as int32s
     touched_blocks: int
+    embeddings: bytes = b""
 
 
 class Move(msgspec.Struct, frozen=True, array_like=True):

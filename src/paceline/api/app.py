@@ -12,7 +12,7 @@ from paceline.api.guard import Guard
 from paceline.api.served import Catalog
 
 
-def create_app(catalog: Catalog, access: Access) -> FastAPI:
+def create_app(catalog: Catalog, access: Access, media_domains: frozenset[str]) -> FastAPI:
     app = FastAPI(
         title="Paceline",
         version=__version__,
@@ -21,7 +21,7 @@ def create_app(catalog: Catalog, access: Access) -> FastAPI:
         # This only gives /docs a place to enter a key. The guard checks it.
         dependencies=[Depends(HTTPBearer(auto_error=False))],
     )
-    app.state.catalog = catalog
+    app.state.catalog, app.state.media_domains = catalog, media_domains
     for routes in (generate, responses, messages, status):
         app.include_router(routes.router)
     handle_errors(app)

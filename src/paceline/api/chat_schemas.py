@@ -1,12 +1,14 @@
 """The bodies that hold a chat. Every protocol is translated to `ChatRequest`."""
 
 from collections.abc import Callable
+from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from paceline.api.schemas import ANY, MAX_LOGPROBS, Body, Generation, JsonObject
+from paceline.chat.template import IMAGE
 from paceline.chat.tool_formats import Call, Json
 
 MAX_PARTS = 16384  # in all the messages of a chat
@@ -54,6 +56,35 @@ Content = Annotated[
 ]
 
 
+Detail = Literal["auto", "low", "high", "original"]
+
+
+class ImageUrl(Body):
+    url: str
+    detail: Detail = "auto"
+
+
+class ImagePart(Body):
+    harmless = dict.fromkeys(["cache_control", "prompt_cache_breakpoint"], ANY)
+
+    type: Literal["image_url"]
+    image_url: Annotated[
+        ImageUrl, BeforeValidator(lambda it: {"url": it} if isinstance(it, str) else it)
+    ]
+
+
+def image_part(url: str, detail: Detail = "auto") -> Json:
+    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+
+
+Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+Parts = Annotated[
+    list[Part],
+    Field(fail_fast=True),
+    BeforeValidator(text_as("text"), json_schema_input_type=str | list[Part]),
+]
+
+
 class FunctionCall(Body):
     harmless = {"parsed_arguments": ANY}  # which OpenAI's client adds to what it was sent
 
@@ -86,7 +117,7 @@ class ChatMessage(Body):
     }
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content = []
+    content: Parts = []
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # vLLM's name for the same
@@ -99,11 +130,22 @@ class ChatMessage(Body):
             raise ValueError(f"a {self.role} message needs content")
         if self.tool_calls and self.role != "assistant":
             raise ValueError("only an assistant message can have tool_calls")
+        if self.images and self.role not in ("user", "tool"):
+            raise ValueError("only a user or tool message can have images")
         return self
 
     @property
     def text(self) -> str:
-        return "\n".join(part.text for part in self.content)
+        return "".join(
+            "\n".join(it.text for it in run if isinstance(it, TextPart))
+            if kind == "text"
+            else IMAGE * len(list(run))
+            for kind, run in groupby(self.content, lambda part: part.type)
+        )
+
+    @property
+    def images(self) -> list[ImageUrl]:
+        return [part.image_url for part in self.content if isinstance(part, ImagePart)]
 
     def for_template(self) -> Json:
         calls = [Call(it.id, it.function.name, it.function.as_object()) for it in self.tool_calls]

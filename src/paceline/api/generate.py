@@ -1,10 +1,12 @@
 """The routes that turn text into tokens and tokens into text."""
 
+from array import array
+
 from fastapi import APIRouter, Request, Response
 
 from paceline.api.chat_schemas import ChatRequest, TokenizeRequest
 from paceline.api.formats import ChatFormat, CompletionFormat
-from paceline.api.jobs import chat_job, completion_job, find_model
+from paceline.api.jobs import chat_job, chat_tokens, completion_job, find_model
 from paceline.api.lanes import off_loop
 from paceline.api.reply import Reply, json_response
 from paceline.api.schemas import CompletionRequest, DetokenizeRequest
@@ -28,15 +30,15 @@ async def completions(body: CompletionRequest, request: Request) -> Response:
 @router.post("/tokenize")
 async def tokenize(body: TokenizeRequest, request: Request) -> Response:
     model = find_model(request, body.model)
+    if bool(body.messages) == (body.prompt is not None):
+        raise RequestError("give either prompt or messages")
+    adds = body.add_special_tokens
+    chat = body.messages and await chat_tokens(request, model, body.messages, body, bool(adds))
 
     def answer() -> Response:
-        if body.messages and body.prompt is None:
-            text = model.render(body.messages, body)
-            tokens = model.encode(text, body.add_special_tokens or False, "messages")
-        elif body.prompt is not None and not body.messages:
-            tokens = model.encode(body.prompt, body.add_special_tokens is not False, "prompt")
-        else:
-            raise RequestError("give either prompt or messages")
+        tokens = chat or array("i")
+        if body.prompt is not None:
+            tokens = model.encode(body.prompt, adds is not False, "prompt")
         pieces = list(map(model.tokenizer.piece, tokens)) if body.return_token_strs else None
         fields = {"count": len(tokens), "max_model_len": model.context, "tokens": tokens.tolist()}
         return json_response(fields | {"token_strs": pieces})

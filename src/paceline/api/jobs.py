@@ -1,10 +1,12 @@
 """Turns a request into a job that is ready to start."""
 
+from array import array
 from functools import partial
 
 from fastapi import Request
 
-from paceline.api.chat_schemas import ChatRequest
+from paceline.api.chat_schemas import ChatMessage, ChatRequest, TemplateOptions
+from paceline.api.image_files import image_files
 from paceline.api.job import Job, Prompt
 from paceline.api.lanes import off_loop
 from paceline.api.markup import chat_markup, content_rule, thinking_limit, write_grammar
@@ -17,9 +19,11 @@ from paceline.api.schemas import (
 from paceline.api.served import ServedModel
 from paceline.chat.answer import TextOptions
 from paceline.chat.markup import Markup
+from paceline.cluster.record import TokenChain
 from paceline.errors import RequestError
 
 _MAX_GRAMMAR_COPIES_BYTES = 64 << 20  # each choice's replica is sent the grammar
+_MAX_IMAGE_COPIES_BYTES = 256 << 20
 
 
 def find_model(request: Request, name: str | None) -> ServedModel:
@@ -31,25 +35,44 @@ async def chat_job(request: Request, body: ChatRequest, clamp: bool = False) -> 
     model = find_model(request, body.model)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
+    files = await image_files(request, model, body.messages)
+    if body.n * sum(len(file.content) for file in files) > _MAX_IMAGE_COPIES_BYTES:
+        limit = f"{_MAX_IMAGE_COPIES_BYTES >> 20} MiB"
+        raise RequestError(f"the images' size times the choices is over {limit}", param="n")
 
     def prepare() -> tuple[list[Prompt], Markup]:
         text, rule = model.render(body.messages, body), content_rule(model, body)
-        tokens = model.prompt_tokens(text, body.add_special_tokens, "messages")
+        root = model.root(request.scope["tenant"], body.cache_salt)
+        chain = model.chat_chain(text, files, root, body.add_special_tokens)
         markup = chat_markup(model, body, text, rule is not None)
         sampling = model.sampling(
             body,
-            len(tokens),
+            len(chain.tokens),
             clamp,
             logprobs=body.top_logprobs if body.logprobs else None,
             grammar=write_grammar(model, markup, rule),
             thinking_limit=thinking_limit(model, markup.thinking, body.thinking_token_budget),
         )
-        return [
-            Prompt(model.chain(tokens, request.scope["tenant"], body.cache_salt), sampling)
-        ], markup
+        return [Prompt(chain, sampling)], markup
 
-    prompts, markup = await off_loop(request, model.deployment.quota, body.n, prepare, _lane(body))
+    lane = "image" if files else _lane(body)
+    prompts, markup = await off_loop(request, model.deployment.quota, body.n, prepare, lane)
     return await _job(request, model, body, prompts, markup, not body.continue_final_message)
+
+
+async def chat_tokens(
+    request: Request,
+    model: ServedModel,
+    messages: list[ChatMessage],
+    options: TemplateOptions,
+    add_special_tokens: bool,
+) -> "array[int]":
+    files, root = await image_files(request, model, messages), model.root(request.scope["tenant"])
+
+    def encode() -> "array[int]":
+        return model.chat_tokens(model.render(messages, options), files, root, add_special_tokens)
+
+    return await off_loop(request, model.deployment.quota, 1, encode, "image" if files else None)
 
 
 async def completion_job(request: Request, body: CompletionRequest) -> Job:
@@ -60,7 +83,7 @@ async def completion_job(request: Request, body: CompletionRequest) -> Job:
         sampling = model.sampling(
             body, len(tokens), logprobs=body.logprobs, prompt_logprobs=echoed, grammar=grammar
         )
-        chain = model.chain(tokens, request.scope["tenant"], body.cache_salt)
+        chain = TokenChain(model.root(request.scope["tenant"], body.cache_salt), tokens)
         if not body.echo:
             return Prompt(chain, sampling)
         text = prompt if isinstance(prompt, str) else model.tokenizer.decode(prompt)

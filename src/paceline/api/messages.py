@@ -1,5 +1,6 @@
 """Anthropic's Messages API, translated to a chat."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -14,11 +15,11 @@ from paceline.api.chat_schemas import (
     ToolChoice,
     ToolName,
     few_parts,
+    image_part,
     text_as,
 )
 from paceline.api.errors import translated
-from paceline.api.jobs import chat_job, find_model
-from paceline.api.lanes import off_loop
+from paceline.api.jobs import chat_job, chat_tokens, find_model
 from paceline.api.messages_format import MessagesFormat
 from paceline.api.reply import Reply, json_response
 from paceline.api.schemas import ANY, Body, JsonObject
@@ -43,21 +44,64 @@ class ToolUseBlock(Body):
     input: JsonObject
 
 
+class InlineSource(Body):
+    harmless = {"media_type": ANY}  # the file itself says
+
+    type: Literal["base64"]
+    data: str
+
+
+class UrlSource(Body):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(Body):
+    harmless = {"cache_control": ANY}
+
+    type: Literal["image"]
+    source: InlineSource | UrlSource = Field(discriminator="type")
+
+
+def _as_parts(blocks: Iterable[object]) -> list[Json]:
+    parts = []
+    for block in blocks:
+        match block:
+            case TextPart(text=text):
+                parts.append({"type": "text", "text": text})
+            case ImageBlock(source=UrlSource(url=url)):
+                parts.append(image_part(url))
+            case ImageBlock(source=InlineSource(data=data)):
+                parts.append(image_part(f"data:;base64,{data}"))
+    return parts
+
+
+ResultPart = Annotated[TextPart | ImageBlock, Field(discriminator="type")]
+
+
 class ToolResultBlock(Body):
     harmless = {"cache_control": ANY}
 
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Content = []
+    content: Annotated[
+        list[ResultPart],
+        Field(fail_fast=True),
+        BeforeValidator(text_as("text"), json_schema_input_type=str | list[ResultPart]),
+    ] = []
     is_error: bool = False
 
     def as_chat(self) -> Json:
-        text = "Error: " * self.is_error + "\n".join(part.text for part in self.content)
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+        parts = _as_parts(self.content)
+        if self.is_error:
+            first = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
+            parts.insert(0, {"type": "text", "text": f"Error: {first}"})
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": parts}
 
 
 Block = Annotated[
-    TextPart | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")
+    TextPart | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock,
+    Field(discriminator="type"),
 ]
 
 
@@ -74,7 +118,7 @@ class Message(Body):
         results = [it.as_chat() for it in blocks if isinstance(it, ToolResultBlock)]
         own = {
             "role": self.role,
-            "content": [it for it in blocks if isinstance(it, TextPart)],
+            "content": _as_parts(blocks),
             "reasoning": "\n".join(it.thinking for it in blocks if isinstance(it, ThinkingBlock)),
             "tool_calls": [
                 {"id": it.id, "function": {"name": it.name, "arguments": it.input}}
@@ -181,9 +225,5 @@ async def create_message(body: MessagesRequest, request: Request) -> Response:
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountRequest, request: Request) -> Response:
     model, chat = find_model(request, body.model), body.as_chat()
-
-    def answer() -> Response:
-        tokens = model.encode(model.render(chat.messages, chat), False, "messages")
-        return json_response({"input_tokens": len(tokens)})
-
-    return await off_loop(request, model.deployment.quota, 1, answer)
+    tokens = await chat_tokens(request, model, chat.messages, chat, False)
+    return json_response({"input_tokens": len(tokens)})

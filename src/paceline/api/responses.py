@@ -8,10 +8,12 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 from paceline.api.chat_schemas import (
     MAX_TOOLS,
     ChatRequest,
+    Detail,
     Effort,
     Function,
     Verbosity,
     few_parts,
+    image_part,
     text_as,
 )
 from paceline.api.errors import translated
@@ -40,12 +42,28 @@ Texts = Annotated[
 ]
 
 
+class InputImage(Body):
+    harmless = {"prompt_cache_breakpoint": ANY}
+
+    type: Literal["input_image"]
+    image_url: str
+    detail: Detail = "auto"
+
+
+Part = Annotated[Text | InputImage, Field(discriminator="type")]
+Parts = Annotated[
+    list[Part],
+    Field(fail_fast=True),
+    BeforeValidator(text_as("input_text"), json_schema_input_type=str | list[Part]),
+]
+
+
 class MessageItem(Body):
     harmless = _BOOKKEEPING | {"phase": ANY}
 
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Texts
+    content: Parts
 
 
 class ReasoningItem(Body):
@@ -74,7 +92,7 @@ class OutputItem(Body):
 
     type: Literal["function_call_output"]
     call_id: str
-    output: Texts
+    output: Parts
 
 
 Item = Annotated[
@@ -200,8 +218,13 @@ class ResponsesRequest(Body):
         return messages
 
 
-def _parts(texts: list[Text]) -> list[Json]:
-    return [{"type": "text", "text": it.text} for it in texts]
+def _parts(parts: list[Part]) -> list[Json]:
+    return [
+        {"type": "text", "text": it.text}
+        if isinstance(it, Text)
+        else image_part(it.image_url, it.detail)
+        for it in parts
+    ]
 
 
 @router.post("/v1/responses")

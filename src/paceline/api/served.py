@@ -12,13 +12,15 @@ from pydantic import ValidationError
 from paceline.api.chat_schemas import ChatMessage, TemplateOptions
 from paceline.api.schemas import Generation
 from paceline.chat.grammar_check import GrammarChecker
+from paceline.chat.images import ImageFile, ImageSide, Picture
 from paceline.chat.template import ChatTemplate
 from paceline.chat.tokenizer import Tokenizer
 from paceline.cluster.deployment import Deployment
 from paceline.cluster.record import TokenChain
 from paceline.errors import RequestError, StartupError
 from paceline.kv.keys import chain_root
-from paceline.models.folder import read_generation_config
+from paceline.models.folder import needs_own_code, read_config, read_generation_config
+from paceline.models.vision.families import VISION_FAMILIES
 from paceline.protocol import Lexicon, Sampling
 
 _DEFAULTED = {"temperature", "top_p", "top_k", "min_p"} | {
@@ -30,9 +32,15 @@ MAX_TEXT_LENGTH = 4 << 20  # characters in one text to tokenize
 class TextSide:
     """What the gateway reads from a model's folder."""
 
-    def __init__(self, folder: Path, chat_template: str | None) -> None:
-        self.tokenizer = Tokenizer(folder)
-        self.template = ChatTemplate(self.tokenizer, folder, chat_template)
+    def __init__(
+        self, folder: Path, chat_template: str | None, trust_remote_code: bool = False
+    ) -> None:
+        config = read_config(folder)
+        self.tokenizer = Tokenizer(folder, needs_own_code(config, trust_remote_code))
+        sees = config["model_type"] in VISION_FAMILIES
+        self.images = ImageSide(folder, self.tokenizer) if sees else None
+        marker = self.images.family.marker if self.images else None
+        self.template = ChatTemplate(self.tokenizer, folder, chat_template, marker)
         settings = read_generation_config(folder)
         if settings.get("do_sample") is False:
             settings["temperature"] = 0
@@ -61,7 +69,7 @@ class ServedModel:
         facts = deployment.facts
         self.name, self.deployment, self.created = deployment.name, deployment, int(time.time())
         self.tokenizer, self.template, self._text = text.tokenizer, text.template, text
-        self.grammars = GrammarChecker(text.lexicon)
+        self.grammars, self.images = GrammarChecker(text.lexicon), text.images
         self.context, self.vocabulary = facts.max_model_len, facts.vocabulary
         self.end_tokens = [token for token in text.lexicon.end_tokens if token < self.vocabulary]
 
@@ -74,6 +82,29 @@ class ServedModel:
             not continuing if opening is None else opening,
             continuing,
         )
+
+    def chat_chain(
+        self, prompt: str, files: Sequence[ImageFile], root: bytes, add_special_tokens: bool
+    ) -> TokenChain:
+        """`prompt` is a rendered chat."""
+        if not self.images or not files:
+            return TokenChain(root, self.prompt_tokens(prompt, add_special_tokens, "messages"))
+        pictures: list[Picture] = []
+        for picture in self.images.examine(files, root):
+            pictures.append(picture)
+            if (fewest := sum(it.outline.tokens for it in pictures)) > self.context:
+                raise self._too_long(f"the images have at least {fewest} tokens", "messages")
+        text = self.images.spell(prompt, pictures)
+        tokens = self.prompt_tokens(text, add_special_tokens, "messages")
+        return TokenChain(root, tokens, self.images.locate(prompt, pictures, tokens))
+
+    def chat_tokens(
+        self, prompt: str, files: Sequence[ImageFile], root: bytes, add_special_tokens: bool
+    ) -> "array[int]":
+        """However many they are."""
+        if self.images and files:
+            prompt = self.images.spell(prompt, list(self.images.examine(files, root)))
+        return self.encode(prompt, add_special_tokens, "messages")
 
     def encode(self, text: str, add_special_tokens: bool, param: str) -> "array[int]":
         if len(text) > MAX_TEXT_LENGTH:
@@ -102,8 +133,8 @@ class ServedModel:
         self.tokenizer.check_tokens(prompt, self.vocabulary, param)
         return array("i", prompt)
 
-    def chain(self, tokens: "array[int]", tenant: str, salt: str | None) -> TokenChain:
-        return TokenChain(chain_root(self.deployment.facts.fingerprint, tenant, salt), tokens)
+    def root(self, tenant: str, salt: str | None = None) -> bytes:
+        return chain_root(self.deployment.facts.fingerprint, tenant, salt)
 
     def sampling(
         self, body: Generation, prompt_length: int, clamp: bool = False, **extras: Any

@@ -1,6 +1,7 @@
 """Turns a conversation into a prompt."""
 
 import inspect
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,26 @@ from paceline.chat.tool_formats import Json
 from paceline.errors import RequestError, StartupError, one_line
 from paceline.models.folder import read_json, read_text
 
+IMAGE = f"image{secrets.token_hex(16)}"  # stands for one in a text, and no user can type it
 _THINK_TAGS = [("<think>", "</think>"), ("[THINK]", "[/THINK]")]
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, folder: Path, override: str | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        folder: Path,
+        override: str | None,
+        image_marker: str | None = None,
+    ) -> None:
         """`override` is a file's path, or a template itself."""
         self._apply = tokenizer.library.apply_chat_template
         sources = _find_sources(tokenizer.library.chat_template, folder, override)
+        if image_marker:
+            sources = {name: it.replace(image_marker, IMAGE) for name, it in sources.items()}
+        specials = tokenizer.library.special_tokens_map.items()
+        self._markers = {name: IMAGE for name, token in specials if token == image_marker}
+        self._needs_parts = False  # even for a message of text alone
         self._source = sources.get("default")
         self._tool_source = sources.get("tool_use", self._source)
         # Arguments of the library's call, which a request must not reach.
@@ -34,6 +47,9 @@ class ChatTemplate:
                 if isinstance(cause := error.__cause__, jinja2.TemplateSyntaxError):
                     where = f"line {cause.lineno} of the chat template"
                     raise StartupError(f"{where} is not valid: {cause.message}") from error
+        if image_marker:
+            trial = [{"role": "user", "content": "Trial text"}]
+            self._needs_parts = "Trial text" not in self._try(trial, None)
         self.dialect = Dialect(self._try, self._tool_source or "")
         self._toolless_dialect = Dialect(
             lambda messages, tools: self._try(messages, None), self._source or ""
@@ -86,11 +102,25 @@ class ChatTemplate:
                 "--chat-template"
             )
         source = self._tool_source if tools else self._source
+        messages = [
+            it | {"content": _as_parts(it["content"])}
+            if self._needs_parts or IMAGE in it["content"]
+            else it
+            for it in messages
+        ]
+        options |= self._markers
         try:
             return self._apply(messages, tools, chat_template=source, tokenize=False, **options)
         except Exception as error:  # a template is a program, and can raise anything
             message = f"the chat template refused the messages: {one_line(error)}"
             raise RequestError(message, param="messages") from error
+
+
+def _as_parts(content: str) -> list[Json]:
+    parts: list[Json] = []
+    for text in content.split(IMAGE):
+        parts += [{"type": "text", "text": text}] * bool(text or not content) + [{"type": "image"}]
+    return parts[:-1]
 
 
 def _find_sources(

@@ -2,19 +2,17 @@
 
 import os
 import re
-import shutil
-import tempfile
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from paceline.errors import RequestError, StartupError, one_line
-from paceline.models.folder import read_json, read_text
+from paceline.errors import RequestError, StartupError
+from paceline.models.folder import VOCABULARIES, library_folder
 
-_VOCABULARIES = {"tokenizer.json", "vocab.json", "tokenizer.model"}
 _FILES = (
-    *_VOCABULARIES,
+    *VOCABULARIES,
+    "*.py",
     "merges.txt",
     "config.json",
     "tokenizer_config.json",
@@ -33,8 +31,8 @@ _BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        self.library = _load(folder)
+    def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
+        self.library = _load(folder, trust_remote_code)
         self._backend = backend = self.library.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
@@ -86,27 +84,16 @@ class Tokenizer:
         return self._decode_pieces(["a", piece])[1:].encode()
 
 
-def _load(folder: Path) -> Any:
+def _load(folder: Path, trust_remote_code: bool) -> Any:
     # The gateway's threads are its only parallelism: the cores belong to the replicas.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from transformers import AutoTokenizer
 
-    files = [path for name in _FILES if (path := folder / name).exists()]
-    if not _VOCABULARIES & {path.name for path in files}:
+    if not any((folder / name).exists() for name in VOCABULARIES):
         raise StartupError(f"{folder} has no tokenizer.json")
-    # The library reads only UTF-8 with no byte order mark, so it gets clean copies.
-    with tempfile.TemporaryDirectory() as clean:
-        Path(clean, "additional_chat_templates").mkdir()
-        for path in files:
-            if path.suffix == ".json" and path.name not in _VOCABULARIES:
-                read_json(path)  # so that an error names the file
-            if path.suffix == ".model":
-                shutil.copy(path, clean)
-            else:
-                Path(clean, path.relative_to(folder)).write_text(read_text(path), "utf-8")
-        try:
-            return AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
-        except Exception as error:  # the library raises plain Exceptions
-            reason = one_line(error).replace(clean, str(folder))
-            raise StartupError(f"can't load the tokenizer in {folder}: {reason}") from error
+    with library_folder(folder, _FILES, f"can't load the tokenizer in {folder}") as clean:
+        tokenizer = AutoTokenizer.from_pretrained(clean, trust_remote_code=trust_remote_code)
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise StartupError("it is written in Python alone, and needs a tokenizer.json")
+    return tokenizer

@@ -48,6 +48,10 @@ def serve(
     allowed_origins: Annotated[
         list[str] | None, _option("Server", "A site whose pages may call the server. Repeatable.")
     ] = None,
+    allowed_media_domains: Annotated[
+        list[str] | None,
+        _option("Server", "Fetch images only from this host, even a private one. Repeatable."),
+    ] = None,
     ssl_certfile: Annotated[Path | None, _option("Server", "Serve HTTPS.")] = None,
     ssl_keyfile: Annotated[Path | None, _option("Server", "The certificate's key.")] = None,
     state_dir: Annotated[Path | None, _option("Server", "Where a made-up key is kept.")] = None,
@@ -168,6 +172,7 @@ def serve(
         port=port,
         keys=parse_keys([*(api_key or []), *([] if admin_key is None else [admin_key])]),
         allowed_origins=parse_origins(allowed_origins or []),
+        media_domains=frozenset(it.lower() for it in allowed_media_domains or []),
         certificate=ssl_certfile,
         private_key=ssl_keyfile,
         state_folder=state_dir or state_folder(port),

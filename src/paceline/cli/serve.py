@@ -28,7 +28,7 @@ from paceline.cluster.quota import Quota
 from paceline.cluster.tasks import run_together
 from paceline.errors import StartupError
 from paceline.host import format_size
-from paceline.models.folder import require_trust
+from paceline.models.folder import needs_own_code, text_settings
 from paceline.models.hub import locate
 from paceline.models.sharding import require_divisible
 from paceline.protocol import EngineOptions, Facts
@@ -49,6 +49,7 @@ class ServerOptions:
     port: int
     keys: list[str]
     allowed_origins: list[str]
+    media_domains: frozenset[str]
     certificate: Path | None
     private_key: Path | None
     state_folder: Path
@@ -60,9 +61,9 @@ def run_server(options: ServerOptions) -> None:
     log.setLevel(logging.INFO)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # each client takes one
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     # The gateway holds no tensors. This keeps the tokenizer's library from importing PyTorch
     # anyway, which takes longer than the rest of its start and triples its memory.
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     sys.modules["torch"] = None  # type: ignore[assignment]
     status = 0
     try:
@@ -84,7 +85,8 @@ async def _serve(options: ServerOptions) -> None:
     deployment = Deployment(options.name, options.engine, options.layout, launcher, quota)
     try:
         catalog = Catalog(deployment)
-        server = HttpServer(create_app(catalog, access), options.certificate, options.private_key)
+        app = create_app(catalog, access, options.media_domains)
+        server = HttpServer(app, options.certificate, options.private_key)
         await _run_until_stopped(server, listener, catalog, options, stop_now)
     finally:
         deployment.close()
@@ -122,13 +124,15 @@ async def _run_model(catalog: Catalog, options: ServerOptions, port: int) -> Non
     await deployment.launcher.open()
 
     def check(config: dict[str, Any]) -> None:
-        require_trust(config, options.engine.trust_remote_code)
+        needs_own_code(config, options.engine.trust_remote_code)
         for _, shape in options.layout.replicas:
-            require_divisible(config, shape)
+            require_divisible(text_settings(config), shape)
 
     held = _least_held(options) if deployment.launcher.is_local else 0
     folder = await asyncio.to_thread(locate, options.model, options.revision, held, check)
-    text = await asyncio.to_thread(TextSide, folder, options.chat_template)
+    text = await asyncio.to_thread(
+        TextSide, folder, options.chat_template, options.engine.trust_remote_code
+    )
     with (progress := LoadProgress()):
         deployment.on_progress = progress.show
 

@@ -84,6 +84,7 @@ class Dispatcher:
         member.trial = None
         self._placer.directory.remove(member, report.evicted)
         self._placer.directory.add(member, report.stored)
+        self._placer.embeddings.add(report.encoded)
         has_news = bool(report.stored)
         for output in report.outputs:
             if attempt := member.attempts.get(output.id):

@@ -28,6 +28,7 @@ class Metrics:
         self._preemptions = counter("num_preemptions", "Choices set back by a full pool.")()
         self._fallbacks = counter("kv_pull_fallbacks", "Pulls that left blocks to be computed.")()
         self._computed = counter("computed_tokens", "Tokens run through the model.", "replica")
+        self._encoded = counter("images_encoded", "Images run through the vision tower.")()
         self._ended = counter("request_success", "Choices ended.", "finished_reason")
         self._hits = counter("kv_hit_tokens", "Tokens whose KV was not computed.", "source")
         self._bytes = counter("kv_pulled_bytes", "Bytes pulled.", "replica", "source")
@@ -49,6 +50,7 @@ class Metrics:
     def note_report(self, replica: str, report: Report) -> None:
         self._computed(replica).inc(report.computed_tokens)
         self._preemptions.inc(report.preemptions)
+        self._encoded.inc(len(report.encoded))
         for pull in report.pulls:
             self._bytes(replica, pull.source).inc(pull.size)
             self._seconds(replica, pull.source).inc(pull.seconds)

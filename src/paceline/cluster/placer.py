@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from paceline.cluster.directory import Directory
+from paceline.cluster.embeddings import EmbeddingCache
 from paceline.cluster.member import Attempt, Member
 from paceline.cluster.record import Record
 from paceline.cluster.router import Router, Routing
@@ -19,6 +20,7 @@ from paceline.protocol import Cancel, Fetch, Name, Sampling, Submit
 
 _WORTH_WAITING_BLOCKS = 2  # fewer are computed on the spot
 _PATIENCE_SECONDS = 2.0  # for another request's next block, on top of the time to compute them
+_IMAGE_SECONDS = 120  # more, for an image that is still to be encoded
 _EXPECTED_OUTPUT_TOKENS = 256
 _MAX_REPLANS = 2  # after which the decoder computes the prompt itself
 
@@ -26,7 +28,7 @@ _MAX_REPLANS = 2  # after which the decoder computes the prompt itself
 class Placer:
     def __init__(self, windows: Sequence[Window], routing: Routing, clock: Callable[[], float]):
         self._windows, self._clock = windows, clock
-        self.directory = Directory()
+        self.directory, self.embeddings = Directory(), EmbeddingCache()
         self._router = Router(routing, self.directory)
         self.members: list[Member] = []
         self.attempts: dict[Record, list[Attempt]] = {}  # any prefill, and then the answer
@@ -65,7 +67,9 @@ class Placer:
         self.attempts[record] = attempts = [answer]
         if is_split and target.role == "decode":
             member = self._router.for_prefill(prefillers, prefix, length)
-            prefill = Attempt(record, member, chain, limit * BLOCK_TOKENS, point, stored, True)
+            # An image's tokens may need its later ones, so those are not cut off.
+            end = max([limit * BLOCK_TOKENS, *(image.runs[-1][1] for image in chain.images)])
+            prefill = Attempt(record, member, chain, end, point, stored, True)
             attempts.insert(0, prefill)
             answer.point = limit
         if record.found_tokens is None:
@@ -141,7 +145,8 @@ class Placer:
         computing = (
             (attempt.point - attempt.ready) * BLOCK_TOKENS / attempt.member.tokens_per_second
         )
-        attempt.deadline = self._clock() + _PATIENCE_SECONDS + computing
+        images = self.embeddings.lacking(attempt.chain.images, attempt.ready * BLOCK_TOKENS)
+        attempt.deadline = self._clock() + _PATIENCE_SECONDS + computing + images * _IMAGE_SECONDS
 
     def _is_out_of_patience(self, attempt: Attempt) -> bool:
         # To a decoder a prefill is worth any queue, which ends with an answer or a dead replica.
@@ -185,5 +190,7 @@ class Placer:
                 record.tenant,
                 lease=attempt.prefill_only,
                 alone=record.is_suspect,
+                images=chain.images,
+                embeddings=self.embeddings.needed(chain.images, attempt.ready * BLOCK_TOKENS),
             )
         )

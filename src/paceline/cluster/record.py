@@ -7,7 +7,7 @@ from typing import Protocol
 
 from paceline.errors import RequestError
 from paceline.kv.keys import extend_keys
-from paceline.protocol import Output, Sampling
+from paceline.protocol import Image, Output, Sampling
 
 _STRIKES_BEFORE_TRIAL = 2
 
@@ -21,14 +21,22 @@ class Listener(Protocol):
 
 
 class TokenChain:
-    """Tokens, and the keys of their full blocks."""
+    """Tokens, the images among them, and the keys of their full blocks."""
 
-    def __init__(self, root: bytes, tokens: "array[int]", keys: list[bytes] | None = None) -> None:
-        self.root, self.tokens, self.keys = root, tokens, keys or []
-        extend_keys(self.keys, root, tokens)
+    def __init__(
+        self,
+        root: bytes,
+        tokens: "array[int]",
+        images: tuple[Image, ...] = (),
+        keys: list[bytes] | None = None,
+    ) -> None:
+        self.root, self.tokens, self.images, self.keys = root, tokens, images, keys or []
+        extend_keys(self.keys, root, tokens, images)
 
     def followed_by(self, tokens: "array[int]") -> "TokenChain":
-        return TokenChain(self.root, self.tokens + tokens, self.keys.copy()) if tokens else self
+        if not tokens:
+            return self
+        return TokenChain(self.root, self.tokens + tokens, self.images, self.keys.copy())
 
 
 @dataclass(eq=False)

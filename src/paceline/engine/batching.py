@@ -1,9 +1,13 @@
 """Turns a plan into the flat batch that every rank runs."""
 
 from array import array
+from itertools import pairwise
+
+import numpy as np
 
 from paceline.engine.scheduler import Plan
 from paceline.engine.sequence import Sequence
+from paceline.engine.sights import overlaps, turn_by_grids
 from paceline.protocol import Step
 
 
@@ -14,7 +18,7 @@ def flatten(plan: Plan, touched_blocks: int) -> tuple[Step, dict[Sequence, range
     # Side by side, streams with a common prefix can have it read once.
     ordered = sorted(plan, key=lambda it: (plan[it] > 1, it.tables[0].tobytes()))
     for sequence in ordered:
-        stop = sequence.computed + sequence.in_flight
+        stop = sequence.planned
         start = stop - plan[sequence]
         tokens += sequence.tokens[start:stop]
         positions.extend(range(start, stop))
@@ -32,4 +36,23 @@ def flatten(plan: Plan, touched_blocks: int) -> tuple[Step, dict[Sequence, range
         "table_starts": table_starts[:-1].tobytes(),
         "output_rows": output_rows.tobytes(),
     }
-    return Step(arrays, touched_blocks), owned
+    step = Step(arrays, touched_blocks)
+    if any(sequence.image_runs for sequence in ordered):
+        _add_images(step, ordered, span_starts)
+    return step, owned
+
+
+def _add_images(step: Step, ordered: list[Sequence], span_starts: "array[int]") -> None:
+    tokens, positions = (np.frombuffer(step.arrays[it], np.int32) for it in ("tokens", "positions"))
+    tokens, ends, turns = tokens.copy(), positions + 1, positions[:, None].repeat(3, axis=1)
+    embeddings, given = [], 0
+    for sequence, (first, last) in zip(ordered, pairwise(span_starts), strict=True):
+        start = sequence.planned - (last - first)
+        turn_by_grids(sequence.image_runs, start, turns[first:last])
+        for run, rows, data in overlaps(sequence.image_runs, start, sequence.planned):
+            tokens[first:last][rows] = ~np.arange(given, given := given + rows.stop - rows.start)
+            embeddings.append(data)
+            if run.image.is_mutual:
+                ends[first:last][rows] = run.stop
+    step.arrays.update(tokens=tokens.tobytes(), ends=ends.tobytes(), turns=turns.tobytes())
+    step.embeddings = b"".join(embeddings)

@@ -8,13 +8,25 @@ from collections.abc import Callable
 import torch
 
 from paceline.engine.batching import flatten
-from paceline.engine.pacer import MIN_BUDGET, Pacer
+from paceline.engine.encoder import ImageEncoder
+from paceline.engine.pacer import MIN_BUDGET, STEP_SECONDS, Pacer
 from paceline.engine.sampler import draw_tokens, score_prompt
 from paceline.engine.scheduler import Plan, Scheduler
 from paceline.engine.sequence import Sequence
+from paceline.engine.sights import Sight, Sights
 from paceline.engine.stage import Stage
 from paceline.kv.pool import BlockPool
-from paceline.protocol import EngineOptions, Facts, Output, Report, Sampling, Status, Step, Submit
+from paceline.protocol import (
+    Embeddings,
+    EngineOptions,
+    Facts,
+    Output,
+    Report,
+    Sampling,
+    Status,
+    Step,
+    Submit,
+)
 
 
 class Engine:
@@ -25,11 +37,12 @@ class Engine:
         pool = BlockPool(facts.blocks)
         self.scheduler = Scheduler(pool, facts.windows, options.max_num_seqs, options.shape.pp)
         self.pacer = Pacer(gentle=options.role == "decode")
+        self.sights, self.encoder = Sights(), ImageEncoder(stage.tower)
         self._rows: deque[dict[Sequence, range]] = deque()  # of the logits of each step in flight
         # Told of each step that the other ranks must run.
         self.on_step: Callable[[Step], None] = lambda step: None
-        # Told the id of a sequence that is about to have a step to itself.
-        self.on_trial: Callable[[int], None] = lambda sequence_id: None
+        # Told the id of a sequence that is about to have the replica to itself, or None afterwards.
+        self.on_trial: Callable[[int | None], None] = lambda sequence_id: None
 
     @property
     def has_work(self) -> bool:
@@ -49,8 +62,11 @@ class Engine:
         Each has `budget` tokens of prompts or, by default, as many as fit a step's time.
         """
         scheduler, preemptions = self.scheduler, self.scheduler.preemptions
+        encoded, refusals = self._encode() if self.stage.tower else ([], [])
         while plan := scheduler.schedule(budget or self.pacer.budget(scheduler)):
             self._launch(plan)
+        if self.stage.tower:
+            self._want_images()  # those of newcomers
         outputs, computed = [], 0
         if scheduler.in_flight:
             plan, rows = scheduler.in_flight[0], self._rows.popleft()
@@ -62,7 +78,28 @@ class Engine:
             self.pacer.observe(plan, time.perf_counter() - self.stage.began)
         status = Status(len(scheduler.running), len(scheduler.waiting), scheduler.pool.in_use)
         preempted = scheduler.preemptions - preemptions
-        return Report(outputs, status, computed, preempted, *scheduler.pool.take_changes())
+        changes = scheduler.pool.take_changes()
+        return Report(outputs + refusals, status, computed, preempted, *changes, encoded=encoded)
+
+    def _encode(self) -> tuple[list[Embeddings], list[Output]]:
+        """Spend a slice of time on an image. Return what is finished, and whom it has failed."""
+        unseen, encoded = self._want_images(), []
+        if sight := self.encoder.current:
+            suspect = next((it.id for it in unseen if it.alone and unseen[it] is sight), None)
+            if suspect is not None:
+                self.on_trial(suspect)
+            encoded = self.encoder.work(sight, STEP_SECONDS)
+            if suspect is not None:
+                self.on_trial(None)
+        failed = {it.id: error for it in unseen if (error := unseen[it].error)}
+        for sequence_id in failed:
+            self.scheduler.remove(sequence_id)
+        return encoded, [Output(it, [], error=failed[it], error_status=400) for it in failed]
+
+    def _want_images(self) -> dict[Sequence, Sight]:
+        unseen = {it: run.sight for it in self.scheduler.running.values() if (run := it.unseen)}
+        self.encoder.want(unseen.values())
+        return unseen
 
     def _launch(self, plan: Plan) -> None:
         if (first := next(iter(plan))).alone:

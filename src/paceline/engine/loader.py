@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, BinaryIO
 import torch
 
 from paceline import __version__
-from paceline.engine.scheduler import MAX_CHUNK
 from paceline.engine.shared_weights import SharedWeights
 from paceline.engine.stage import Relay, Stage
 from paceline.errors import StartupError
@@ -23,12 +22,11 @@ from paceline.kv.keys import BLOCK_TOKENS, digest
 from paceline.kv.store import BlockStore, stride_of
 from paceline.memory import anonymous_file
 from paceline.models.digests import file_digest
-from paceline.models.families import FAMILIES
-from paceline.models.folder import read_config
+from paceline.models.folder import is_native, read_config
 from paceline.models.native import NativeModel
 from paceline.models.sharding import shards
 from paceline.models.weights import Weights
-from paceline.protocol import Budget, EngineOptions, Facts
+from paceline.protocol import MAX_CHUNK, Budget, EngineOptions, Facts
 
 if TYPE_CHECKING:
     from paceline.models.foreign.model import ForeignModel
@@ -73,6 +71,7 @@ def load_stage(
         digests = background.map(file_digest, weights.files)
         ops = ops or _cpu_ops(dtype, options, space, ties.exchange_file)
         forward = source.build(shard, ops, context, cache, groups)
+        tower = None if options.rank else source.tower(ops)
         identity = digest(
             list(digests),
             model,
@@ -95,13 +94,13 @@ def load_stage(
         kv_cache_bytes=blocks * stride,
         windows=groups.windows,
     )
-    return Stage(ops, forward, store, model.hidden, ties.relay), facts
+    return Stage(ops, forward, store, model.hidden, ties.relay, tower), facts
 
 
 def _open_model(
     folder: Path, weights: Weights, dtype: torch.dtype, options: EngineOptions
 ) -> "NativeModel | ForeignModel":
-    if read_config(folder)["model_type"] in FAMILIES:
+    if is_native(read_config(folder)["model_type"]):
         return NativeModel(folder, weights, options)
     from paceline.models.foreign.model import ForeignModel  # whose libraries take seconds to load
 

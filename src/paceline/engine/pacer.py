@@ -3,7 +3,7 @@
 from paceline.engine.scheduler import Plan, Scheduler
 
 MIN_BUDGET = 48  # below this, reading the weights takes longer than computing with them
-_STEP_SECONDS = 0.25  # what a prompt may add to a running stream's wait for its next token
+STEP_SECONDS = 0.25  # what a prompt may add to a running stream's wait for its next token
 _UNWATCHED_STEP_SECONDS = 0.75  # with no stream running, only newcomers wait
 _GENTLE_BACKLOG = 256
 _GENTLE_SHARE = 0.4  # of a step of streams alone
@@ -28,7 +28,7 @@ class Pacer:
         if streaming and self._gentle and _backlog(scheduler) <= _GENTLE_BACKLOG:
             return max(4, int(self.tokens_per_second * self._quiet_seconds * _GENTLE_SHARE))
         # The pace is one stage's, and a token passes through them all.
-        seconds = (_STEP_SECONDS if streaming else _UNWATCHED_STEP_SECONDS) / scheduler.stages
+        seconds = (STEP_SECONDS if streaming else _UNWATCHED_STEP_SECONDS) / scheduler.stages
         return max(1, int(self.tokens_per_second * seconds) // MIN_BUDGET) * MIN_BUDGET
 
 

@@ -9,11 +9,10 @@ from paceline.fairness import in_turns
 from paceline.kv.groups import Window, first_needed, names_needed, peak_blocks, resume_point
 from paceline.kv.keys import BLOCK_TOKENS, blocks_for
 from paceline.kv.pool import BlockPool
-from paceline.protocol import Name
+from paceline.protocol import MAX_CHUNK, Name
 
 Plan: TypeAlias = dict[Sequence, int]  # how many tokens of each
 
-MAX_CHUNK = 576  # the most prompt tokens in a step
 _MAX_OVERTAKES = 32  # after so many, a sequence that waits for blocks holds up the queue
 _MAX_MISFITS = 16  # looked at in a step
 
@@ -70,16 +69,16 @@ class Scheduler:
 
     def _choose(self, budget: int) -> Plan:
         together = [it for it in self.running.values() if not it.alone]
-        suspect = next((it for it in self.running.values() if it.alone), None)
+        suspect = next((it for it in self.running.values() if it.alone and it.unplanned), None)
         is_trial = suspect is not None and not (self._trial_turn and together)
         if is_trial and self.in_flight:
             return {}
         self._trial_turn = is_trial
         if suspect and is_trial:
-            return {suspect: min(suspect.uncomputed, budget)}
+            return _share([suspect], budget)
         # Streams are spread over as many steps as there are stages, which keeps all of those busy.
         streams = [it for it in together if it.uncomputed == 1]
-        due = [it for it in streams if not it.in_flight][: -(-len(streams) // self.stages)]
+        due = [it for it in streams if it.unplanned][: -(-len(streams) // self.stages)]
         prompts = [it for it in together if it.uncomputed > 1 and it.unplanned]
         return dict.fromkeys(due, 1) | _share(prompts, budget)
 
@@ -144,7 +143,7 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence, plan: Plan) -> None:
         """Give it blocks for its planned tokens, preempting the youngest: itself, in the end."""
-        end = sequence.computed + sequence.in_flight + plan[sequence]
+        end = sequence.planned + plan[sequence]
         missing = blocks_for(end) - len(sequence.tables[0])
         while missing * len(self.windows) > self.pool.available:
             if next(reversed(self.running.values())).in_flight:
@@ -195,7 +194,17 @@ def _share(prompts: list[Sequence], budget: int) -> Plan:
         planned = plan.get(sequence, 0)
         plan[sequence] = min(sequence.unplanned, planned + left)
         left -= plan[sequence] - planned
-    return plan
+    return _keep_runs_whole(plan, budget)
+
+
+def _keep_runs_whole(plan: Plan, budget: int) -> Plan:
+    """An image may take a step past its budget, but never past the largest chunk."""
+    whole: Plan = {}
+    taken = 0
+    for sequence, wanted in plan.items():
+        if taken < budget and taken + (count := sequence.whole_count(wanted)) <= MAX_CHUNK:
+            whole[sequence], taken = count, taken + count
+    return whole
 
 
 def _unfinished_keys(sequence: Sequence) -> list[bytes]:

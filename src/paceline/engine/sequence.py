@@ -4,6 +4,7 @@ from array import array
 from concurrent.futures import Future
 
 from paceline.engine.guide import Guide
+from paceline.engine.sights import Run, Sights, first_unseen
 from paceline.kv.keys import BLOCK_TOKENS, extend_keys
 from paceline.protocol import Finish, Logprobs, Submit
 
@@ -11,8 +12,11 @@ from paceline.protocol import Finish, Logprobs, Submit
 class Sequence:
     """It has known tokens and computed tokens, and each step narrows the gap."""
 
-    def __init__(self, request: Submit, guide: Future[Guide] | None = None) -> None:
-        self._guide = guide
+    def __init__(
+        self, request: Submit, guide: Future[Guide] | None = None, sights: Sights | None = None
+    ) -> None:
+        self._guide, self._images = guide, request.images
+        self.image_runs = sights.runs_of(request) if sights else []
         self.id, self.tenant, self.choice = request.id, request.tenant, request.choice
         self.sampling, self.prompt_length = request.sampling, request.prompt_length
         self.tokens = array("i", request.tokens)
@@ -26,7 +30,7 @@ class Sequence:
         self.tables: list[array[int]] = []
         self.root = request.root
         self.keys: list[bytes] = []
-        extend_keys(self.keys, self.root, self.tokens)
+        extend_keys(self.keys, self.root, self.tokens, self._images)
         self.awaited_key: bytes | None = None  # of a block that another sequence is computing
         self.overtaken = 0
 
@@ -43,8 +47,25 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     @property
+    def planned(self) -> int:
+        return self.computed + self.in_flight
+
+    @property
+    def unseen(self) -> Run | None:
+        """The next of its images that has to be encoded."""
+        return first_unseen(self.image_runs, self.planned) if self.image_runs else None
+
+    @property
     def unplanned(self) -> int:
-        return self.uncomputed - self.in_flight
+        """The tokens that the next step could take."""
+        return max(0, (run.start if (run := self.unseen) else len(self.tokens)) - self.planned)
+
+    def whole_count(self, count: int) -> int:
+        """A chunk can't end among tokens that see each other: it ends before them, or after."""
+        for run in self.image_runs:
+            if run.image.is_mutual and run.start < self.planned + count < run.stop:
+                return (run.start if run.start > self.planned else run.stop) - self.planned
+        return count
 
     @property
     def generated(self) -> int:
@@ -65,7 +86,7 @@ class Sequence:
     def append(self, token: int) -> Finish | None:
         self.alone = False
         self.tokens.append(token)
-        extend_keys(self.keys, self.root, self.tokens)
+        extend_keys(self.keys, self.root, self.tokens, self._images)
         is_stop = token in self.sampling.stop_tokens
         if guide.accept(token, is_stop) if (guide := self.guide) else is_stop:
             return "stop"

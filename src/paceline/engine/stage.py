@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
@@ -12,6 +12,9 @@ import torch
 from paceline.kernels.ops import Batch, Forward, Ops
 from paceline.kv.store import BlockStore
 from paceline.protocol import Step
+
+if TYPE_CHECKING:
+    from paceline.models.vision.tower import Tower
 
 _HEADROOM_BLOCKS, _HEADROOM_BYTES = 512, 1 << 30
 
@@ -27,9 +30,15 @@ class Relay(Protocol):
 
 class Stage:
     def __init__(
-        self, ops: Ops, forward: Forward, store: BlockStore, width: int, relay: Relay | None
+        self,
+        ops: Ops,
+        forward: Forward,
+        store: BlockStore,
+        width: int,
+        relay: Relay | None,
+        tower: "Tower | None",
     ) -> None:
-        self.ops, self.store = ops, store
+        self.ops, self.store, self.tower = ops, store, tower
         self._forward, self._width, self._relay = forward, width, relay
         self._coming: deque[tuple[Batch, Callable[[], torch.Tensor | None] | None]] = deque()
         self._touched_blocks = 0
@@ -39,7 +48,12 @@ class Stage:
         """One thread may call this while another runs the steps before."""
         arrays = {name: np.frombuffer(data, np.int32) for name, data in step.arrays.items()}
         arrays["block_tables"] = arrays["block_tables"].reshape(len(self.store.part.slots), -1)
-        batch, self._touched_blocks = Batch(**arrays, carried=None), step.touched_blocks
+        embeddings = None
+        if step.embeddings:
+            embeddings = torch.frombuffer(bytearray(step.embeddings), dtype=self.ops.dtype)
+            embeddings = embeddings.view(-1, self._width)
+        batch = Batch(**arrays, carried=None, embeddings=embeddings)
+        self._touched_blocks = step.touched_blocks
         carried = self._relay.expect(len(batch.tokens), self._width) if self._relay else None
         self._coming.append((batch, carried))
 

@@ -9,7 +9,7 @@ Under tensor parallelism each rank of a stage makes the same calls on its own sh
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from paceline.memory import SharedMemory
 
 Activations: TypeAlias = Any  # [rows, width], in the back end's own form
 Matrix: TypeAlias = Any  # a linear layer's weights, in the back end's own form
-Activation: TypeAlias = Literal["silu", "gelu_tanh"]
+Activation: TypeAlias = Literal["silu", "gelu_tanh", "gelu", "quick_gelu"]
 Int32s: TypeAlias = NDArray[np.int32]
 
 
@@ -37,13 +37,16 @@ class Rows(Protocol):
 class Batch:
     """One step's tokens, flat. A span is the consecutive rows of one sequence."""
 
-    tokens: Int32s  # [rows]
+    tokens: Int32s  # [rows]. Below 0, `~token` is a row of `embeddings`
     positions: Int32s  # [rows]
     span_starts: Int32s  # [spans + 1]: each span's first row, then the number of rows
     block_tables: Int32s  # [layer groups, entries]: every span's blocks, end to end
     table_starts: Int32s  # [spans]: each span's first entry
     output_rows: Int32s  # the rows whose logits are wanted
     carried: torch.Tensor | None = None  # [rows, hidden]: from the stage before
+    embeddings: torch.Tensor | None = None  # of images' tokens
+    turns: Int32s | None = None  # [rows * 3]: rotary positions by section, if not `positions`
+    ends: Int32s | None = None  # [rows]: the first position that each does not see, if not the next
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,15 @@ class Attention:
     group: int  # its row of the block tables
     slot: int  # its place among the layers of a block
     cap: float | None = None  # scaled scores become `cap * tanh(score / cap)`
+    sections: tuple[int, int] = (0, 0)  # the pairs at which a row's second and third `turns` begin
+
+    @classmethod
+    def unturned(
+        cls, heads: int, kv_heads: int, size: int, scale: float, context: int, cache: KVCache
+    ) -> Self:
+        """With no rotary positions, norms or window, and first in its cache."""
+        rotary = torch.empty(context, 2, 0)
+        return cls(heads, kv_heads, size, size, scale, None, rotary, None, None, cache, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -134,7 +146,7 @@ class Mixture:
 
 
 Forward: TypeAlias = Callable[[Batch], torch.Tensor]
-Function: TypeAlias = Callable[[torch.Tensor, Batch], torch.Tensor]
+Function: TypeAlias = Callable[[torch.Tensor, Batch | None], torch.Tensor]
 
 
 class Ops(Protocol):
@@ -162,7 +174,10 @@ class Ops(Protocol):
     def function(
         self, operation: Callable[[Activations, Batch], Activations], width: int, feeds_linear: bool
     ) -> Function:
-        """For a model that is written in PyTorch: one operation, from a tensor to a new one."""
+        """For a model that is written in PyTorch: some operations, from a tensor to a new one.
+
+        It takes no more rows than a step has. Only attention needs the batch.
+        """
 
     def join(self, x: torch.Tensor, first: int, width: int) -> torch.Tensor:
         """For such a model: every rank's columns, side by side. Ours begin at `first`."""
@@ -178,6 +193,11 @@ class Ops(Protocol):
 
     def linear(self, x: Activations, matrix: Matrix) -> Activations:
         """`x @ matrix.T`."""
+
+    def activated_linear(
+        self, x: Activations, matrix: Matrix, activation: Activation
+    ) -> Activations:
+        """`activation(x @ matrix.T)`. The result can only feed a linear layer."""
 
     def add_linear(
         self, total: Activations, x: Activations, matrix: Matrix, norm: Norm | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -22,6 +22,13 @@ from paceline.kernels.ops import (
     Norm,
     Rows,
 )
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "gelu": functional.gelu,
+    "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
+}
 
 
 class Matrix(NamedTuple):
@@ -53,7 +60,7 @@ class ReferenceOps:
     def function(
         self, operation: Callable[[Tensor, Batch], Tensor], width: int, feeds_linear: bool
     ) -> Function:
-        return lambda x, batch: operation(x.float(), batch).to(x.dtype)
+        return lambda x, batch: operation(x.float(), cast(Batch, batch)).to(x.dtype)
 
     def join(self, x: Tensor, first: int, width: int) -> Tensor:
         return self._sum_over_ranks(functional.pad(x, (first, width - first - x.shape[1])))
@@ -63,6 +70,8 @@ class ReferenceOps:
         is_ours = (rows >= 0) & (rows < len(table.weight))
         x = torch.zeros(len(rows), table.weight.shape[1])
         x[is_ours] = table.weight[rows[is_ours]].float() * scale
+        if batch.embeddings is not None and not first:
+            x[rows < 0] = batch.embeddings[~rows[rows < 0]].float()
         return self._sum_over_ranks(x)
 
     def carried(self, batch: Batch, width: int) -> Tensor | None:
@@ -73,6 +82,9 @@ class ReferenceOps:
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return functional.linear(x, matrix.weight.float(), matrix.bias)
+
+    def activated_linear(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
+        return ACTIVATIONS[activation](self.linear(x, matrix))
 
     def add_linear(
         self, total: Tensor, x: Tensor, matrix: Matrix, norm: Norm | None = None
@@ -96,11 +108,7 @@ class ReferenceOps:
 
     def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation = "silu") -> Tensor:
         gate, up = self.linear(x, matrix).chunk(2, dim=-1)
-        return up * (
-            functional.silu(gate)
-            if activation == "silu"
-            else functional.gelu(gate, approximate="tanh")
-        )
+        return up * ACTIVATIONS[activation](gate)
 
     def attention(self, qkv: Tensor, layer: Attention, batch: Batch) -> Tensor:
         positions = torch.tensor(batch.positions).long()
@@ -110,8 +118,13 @@ class ReferenceOps:
         queries, keys, values = (
             it.unflatten(1, (n, -1)) for it, n in zip(parts, counts, strict=True)
         )
-        queries = self._rotate(queries, layer.query_norm, layer.rotary[positions])
-        keys = self._rotate(keys, layer.key_norm, layer.rotary[positions])
+        turns = positions if batch.turns is None else torch.tensor(batch.turns)
+        each = layer.rotary[turns.view(len(positions), -1).expand(-1, 3)]
+        sections = enumerate(each.tensor_split(layer.sections, dim=-1))
+        angles = torch.cat([section[:, axis] for axis, section in sections], dim=-1)
+        queries = self._rotate(queries, layer.query_norm, angles)
+        keys = self._rotate(keys, layer.key_norm, angles)
+        ends = positions + 1 if batch.ends is None else torch.tensor(batch.ends)
 
         cache, size = self._layer_cache(layer), layer.cache.block_tokens
         spans = [slice(start, stop) for start, stop in pairwise(batch.span_starts)]
@@ -122,12 +135,13 @@ class ReferenceOps:
 
         outputs = []
         for rows, table in zip(spans, tables, strict=True):
-            own = positions[rows]
-            window = layer.window or int(own[-1]) + 1
-            seen = torch.arange(max(0, int(own[0]) - window + 1), int(own[-1]) + 1)
+            firsts = (positions[rows] + 1 - (layer.window or len(layer.rotary))).clamp(min=0)
+            seen = torch.arange(int(firsts[0]), int(ends[rows][-1]))
             past = cache[table[seen // size], :, seen % size].tensor_split([layer.head_size], dim=2)
-            options = own[:, None] - seen, layer.scale, layer.window, layer.cap
-            outputs.append(attend_plainly(queries[rows], past[0], past[1], *options))
+            sees = (firsts[:, None] <= seen) & (seen < ends[rows, None])
+            outputs.append(
+                attend_plainly(queries[rows], past[0], past[1], sees, layer.scale, layer.cap)
+            )
         return torch.cat(outputs)
 
     def latent_attention(
@@ -181,17 +195,15 @@ def attend_plainly(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    distance: Tensor,
+    sees: Tensor,
     scale: float,
-    window: int | None,
     cap: float | None,
 ) -> Tensor:
-    """Of [rows, heads, size], where `distance` is from each key's position to each query's."""
+    """Of [rows, heads, size], where `sees` is [queries, keys]."""
     group = queries.shape[1] // keys.shape[1]
     keys, values = (it.float().repeat_interleave(group, dim=1) for it in (keys, values))
     scores = _capped(torch.einsum("qhd,khd->hqk", queries.float(), keys) * scale, cap)
-    is_hidden = (distance < 0) | (distance >= (window or torch.inf))
-    weights = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
+    weights = scores.masked_fill(~sees, -torch.inf).softmax(-1)
     return torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
 
 

@@ -121,7 +121,7 @@ def llama_like(config: Config, *, window: Window = None, **differences: Any) -> 
         head_size=getattr(config, "head_dim", None)
         or config.hidden_size // config.num_attention_heads,
         norm_epsilon=config.rms_norm_eps,
-        tied_embeddings=config.tie_word_embeddings,
+        tied_embeddings=getattr(config, "tie_word_embeddings", False),
         windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
         activation=_ACTIVATIONS[activation],
         **differences,

@@ -133,6 +133,7 @@ def _load_layer(
         group=group,
         slot=slot,
         cap=model.score_cap,
+        sections=rotary.sections,
     )
     if (experts := model.experts) and index in experts.layers:
         mixture = load.mixture(prefix, experts)

@@ -1,11 +1,20 @@
 """Reads and checks a model folder's small files, without loading any weights."""
 
 import json
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from paceline.errors import StartupError, one_line
+from paceline.kv.keys import digest
 from paceline.models.families import FAMILIES
+from paceline.models.vision.families import VISION_FAMILIES
+
+VOCABULARIES = {"tokenizer.json", "vocab.json", "tokenizer.model"}
+MODEL_FILES = ("config.json", "model.safetensors.index.json", "[!.]*.safetensors", "*.py")
+_PORTED = {"internvl_chat", "chatglm"}  # their publishers have them again, as NAME-hf
 
 
 def read_text(path: Path) -> str:
@@ -27,14 +36,48 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+@contextmanager
+def library_folder(folder: Path, patterns: Iterable[str], failure: str) -> Iterator[Path]:
+    """These files, for `transformers`, which reads only UTF-8 with no byte order mark.
+
+    Whatever it raises becomes a message that begins with `failure`.
+    """
+    with tempfile.TemporaryDirectory() as parent:
+        clean = Path(parent, digest(str(folder)).hex()[:16])  # remote code is cached by this name
+        clean.mkdir()
+        for path in {it for pattern in patterns for it in folder.glob(pattern)}:
+            (copy := clean / path.relative_to(folder)).parent.mkdir(exist_ok=True)
+            if path.suffix == ".json" and path.name not in VOCABULARIES:
+                read_json(path)  # so that an error names the file
+            if path.suffix in (".json", ".jinja", ".txt"):
+                copy.write_text(read_text(path), "utf-8")
+            else:
+                copy.symlink_to(path.absolute())
+        try:
+            yield clean
+        except Exception as error:
+            reason = one_line(error).replace(str(clean), str(folder))
+            raise StartupError(f"{failure}: {reason}") from error
+
+
+def read_config(folder: Path, name: str | None = None) -> dict[str, Any]:
     """The folder's config.json, if it describes a model that can be served."""
     config = read_json(folder / "config.json")
     family = config.get("model_type")
     if not isinstance(family, str):
         raise StartupError(f"{folder / 'config.json'} has no model_type")
+    if family in _PORTED:
+        raise StartupError(
+            f"this {family} model comes with its own code, which can't be served even with "
+            f"--trust-remote-code: use its port to transformers, {name or folder.name}-hf"
+        )
     if config.get("quantization_config") or config.get("quantization"):
         raise StartupError("quantized checkpoints are not supported; use bf16, fp16 or fp32")
+    if family in VISION_FAMILIES:
+        return config
+    if "vision_config" in config:
+        known = ", ".join(VISION_FAMILIES)
+        raise StartupError(f"the vision model_type {family!r} is not supported; these are: {known}")
     classes = str(config.get("architectures") or "ForCausalLM")
     if "ForCausalLM" not in classes and "LMHead" not in classes:
         raise StartupError(f"the checkpoint is a {classes}, not a model that generates text")
@@ -43,16 +86,29 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def require_trust(config: dict[str, Any], is_trusted: bool) -> None:
-    if not is_trusted and not _has_definition(config["model_type"]):
+def text_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """The decoder's, which a vision model may have a level down."""
+    return text if isinstance(text := config.get("text_config"), dict) else config
+
+
+def is_native(family: str) -> bool:
+    return family in FAMILIES or family in VISION_FAMILIES
+
+
+def needs_own_code(config: dict[str, Any], is_trusted: bool) -> bool:
+    """Code in its folder is run only if nothing else can serve it, and only with consent."""
+    if _has_definition(config["model_type"]):
+        return False
+    if not is_trusted:
         raise StartupError(
             f"this {config['model_type']} model comes with its own code: read that, and give "
             "--trust-remote-code to run it"
         )
+    return True
 
 
 def _has_definition(family: str) -> bool:
-    if family in FAMILIES:
+    if is_native(family):
         return True
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -64,7 +120,8 @@ def read_generation_config(folder: Path) -> dict[str, Any]:
     path = folder / "generation_config.json"
     settings = read_json(path) if path.exists() else {}
     if settings.get("eos_token_id") is None:
-        settings["eos_token_id"] = read_config(folder).get("eos_token_id")
+        config = read_config(folder)
+        settings["eos_token_id"] = (text_settings(config) | config).get("eos_token_id")
     return settings
 
 

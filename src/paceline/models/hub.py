@@ -15,6 +15,8 @@ _SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "model.safetensors.index.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -72,7 +74,7 @@ def _download(
 ) -> Path:
     with disable_progress_bars():
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
-    check(read_config(folder))
+    check(read_config(folder, name))
     files = weight_files(folder)
     if held and not all(path.exists() for path in files):
         commit, names = folder.name, [str(path.relative_to(folder)) for path in files]

@@ -17,6 +17,7 @@ class Rotary:
     frequencies: tuple[float, ...]  # fewer than a head has pairs, if only a part of it turns
     amplitude: float
     max_positions: int
+    sections: tuple[int, int] = (0, 0)  # where the pairs for an image's rows and columns begin
 
     def table(self, positions: int) -> torch.Tensor:
         """[positions, cosines or sines, frequencies]"""
@@ -55,9 +56,13 @@ def _read(
         raise StartupError(f"rotary positions can't turn {turning} of {head_size} dimensions")
     if turning < head_size and not model.may_rotate_part:
         raise StartupError(f"partial_rotary_factor is not supported for {config.model_type}")
+    time, height, width = parameters.get("mrope_section") or (0, 0, turning // 2)
+    if 2 * (time + height + width) != turning:
+        raise StartupError(f"mrope_section does not add up to {turning // 2}")
+    sections = time, time + height
     if kind == "default":
-        exponents = torch.arange(0, turning, 2).float() / turning
-        return Rotary(tuple((1 / parameters["rope_theta"] ** exponents).tolist()), 1.0, positions)
+        frequencies = 1 / parameters["rope_theta"] ** (torch.arange(0, turning, 2) / turning)
+        return Rotary(tuple(frequencies.tolist()), 1.0, positions, sections)
     length = None
     if kind == "longrope":
         # It has other frequencies for long texts. A cache needs one set, so the context decides.
@@ -70,4 +75,4 @@ def _read(
     frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](
         config, seq_len=length, layer_type=layer_type
     )
-    return Rotary(tuple(frequencies.tolist()), amplitude, positions)
+    return Rotary(tuple(frequencies.tolist()), amplitude, positions, sections)

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,9 @@ from paceline.models.folder import weight_files
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _LFS_POINTER = b"version https://git-lfs"
+# A vision model's decoder has the usual names, under one of these.
+_TEXT_MODEL = re.compile(r"^model\.(text|language)_model\.")
+_UNDER_TOWER = re.compile(r"^language_model\.")
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ class Weights:
         header.pop("__metadata__", None)
         return [
             StoredTensor(
-                name,
+                _UNDER_TOWER.sub("", _TEXT_MODEL.sub("model.", name)),
                 path,
                 data + it["data_offsets"][0],
                 tuple(it["shape"]),

@@ -4,16 +4,14 @@ Whatever goes wrong with a pull, the request goes on to the scheduler, and compu
 """
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
-from paceline.engine.guide import Guide
 from paceline.engine.scheduler import Scheduler
 from paceline.engine.sequence import Sequence
 from paceline.kv.groups import names_needed, resume_point
 from paceline.kv.keys import BLOCK_TOKENS
-from paceline.protocol import Fetch, Name, Output, Peer, Submit
+from paceline.protocol import Fetch, Name, Output, Peer
 
 LEASE_SECONDS = 10.0
 _PULLING_SHARE, _LEASED_SHARE = 0.5, 0.25  # of the pool, at most
@@ -80,10 +78,10 @@ class Intake:
         if order.peer:
             self._pull(lease, missing, order.peer)
 
-    def submit(self, request: Submit, guide: Future[Guide] | None = None) -> None:
-        lease = self._renewed(request.id)
-        lease.sequence, lease.renew = Sequence(request, guide), request.lease
-        self._advance(request.id, lease)
+    def submit(self, sequence: Sequence, renew: bool) -> None:
+        lease = self._renewed(sequence.id)
+        lease.sequence, lease.renew = sequence, renew
+        self._advance(sequence.id, lease)
 
     def cancel(self, attempt: int) -> None:
         self._scheduler.remove(attempt)

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from paceline.engine.engine import Engine
 from paceline.engine.guide import Guides
+from paceline.engine.sequence import Sequence
 from paceline.kv.archiver import Archiver
 from paceline.kv.disk import Disk
 from paceline.kv.sources import DiskSource
@@ -57,6 +58,7 @@ class Worker:
         self._pulls: list[Pulled] = []
         self._turns = 0
         engine.on_trial = lambda attempt: link.send(Trial(attempt))
+        engine.encoder.wake = lambda: link.inbox.put(None)
 
     def run(self) -> NoReturn:
         engine, link, inbox = self._engine, self._link, self._link.inbox
@@ -65,7 +67,7 @@ class Worker:
         link.send(Ready(engine.facts, self._holdings, engine.pacer.tokens_per_second))
         report = Report([], Status())
         while True:
-            if not (report.computed_tokens and engine.has_work):
+            if not (report.computed_tokens and engine.has_work) and not engine.encoder.current:
                 self._wait()
             while not inbox.empty():
                 self._handle(inbox.get())
@@ -85,10 +87,10 @@ class Worker:
         match message:
             case Submit(alone=True):
                 self._link.send(Trial(message.id))
-                self._intake.submit(message, self._guides.start(message))
+                self._submit(message)
                 self._link.send(Trial(None))
             case Submit():
-                self._intake.submit(message, self._guides.start(message))
+                self._submit(message)
             case Fetch():
                 self._intake.fetch(message)
             case Cancel():
@@ -98,6 +100,10 @@ class Worker:
             case Pull():
                 self._intake.finish_pull(message)
                 self._pulls.append(self._puller.describe(message))
+
+    def _submit(self, request: Submit) -> None:
+        sequence = Sequence(request, self._guides.start(request), self._engine.sights)
+        self._intake.submit(sequence, request.lease)
 
     def _step(self) -> Report:
         self._intake.expire()

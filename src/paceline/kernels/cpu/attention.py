@@ -48,6 +48,7 @@ MAX_QUERIES = 192  # tokens times query heads in one task
 MAX_RUNS = (SEGMENT + MAX_HEAD_SIZE * _SEGMENT_BLOCKS) // PANEL
 _KEY_RUNS = SEGMENT // PANEL
 _NOTHING = -1e30
+SECTIONS = 3
 
 PIECE = 2  # its first row and its last + 1: some rows of one span, or several spans of one row
 
@@ -55,6 +56,8 @@ PIECE = 2  # its first row and its last + 1: some rows of one span, or several s
 class Attend(NamedTuple):
     # The batch.
     positions: I32
+    ends: I32  # the first position that each row does not see
+    turns: I32  # [rows][section]
     tables: I32
     row_tables: I32  # each row's first entry in `tables`
     pieces: I32
@@ -64,6 +67,8 @@ class Attend(NamedTuple):
     size: int  # of queries and keys
     value_size: int
     turning: int  # the last so many of their dimensions
+    second_section: int  # these two are the pairs at which they begin
+    third_section: int
     scale: float  # of scores, in powers of 2
     cap: float  # of scores before that scale, or 0
     window: int
@@ -101,7 +106,7 @@ class Workspace(NamedTuple):
 def rotate_and_store(op: Attend, row: int, rows: int, work: Workspace) -> None:
     """Prepare one row's queries, and write its keys and values to the cache."""
     size, position, pack = op.size, op.positions[row], pack_of(op.cache)
-    angles, slot = op.rotary + position * op.turning, position % BLOCK
+    turns, slot = op.turns + row * SECTIONS, position % BLOCK
     heads, qkv = op.kv_heads * op.group, op.qkv + row * op.qkv_stride
     block = op.cache + op.tables[op.row_tables[row] + position // BLOCK] * op.block_stride
     # The tile reads values in pairs, and a zero weight does not cancel a stale NaN.
@@ -114,13 +119,13 @@ def rotate_and_store(op: Attend, row: int, rows: int, work: Workspace) -> None:
             query = qkv + (kv_head * op.group + member) * size
             if op.normed:
                 normalize(query, query, size, op.query_norm, op.epsilon)
-            _rotate(queries + member * size, query, angles, size, op.turning // 2)
+            _rotate(op, queries + member * size, query, turns)
 
         key = qkv + (heads + kv_head) * size
         value = qkv + ((heads + op.kv_heads) * size + kv_head * op.value_size)
         if op.normed:
             normalize(key, key, size, op.key_norm, op.epsilon)
-        _rotate(work.sums, key, angles, size, op.turning // 2)
+        _rotate(op, work.sums, key, turns)
         head = block + kv_head * BLOCK * (size + op.value_size)
         keys = head + slot * pack
         values = head + (BLOCK * size + slot // pack * pack * op.value_size + slot % pack)
@@ -135,16 +140,18 @@ def rotate_and_store(op: Attend, row: int, rows: int, work: Workspace) -> None:
 
 
 @kernel
-def _rotate(y: Floats, x: F32, angles: F32, size: int, half: int) -> None:
-    still = size - 2 * half
+def _rotate(op: Attend, y: Floats, x: F32, turns: I32) -> None:
+    still, half = op.size - op.turning, op.turning // 2
     for i in range(0, still, LANES):
         store_first(y + i, load(x + i), still - i)
-    x, y = x + still, y + still
-    for i in range(0, half, LANES):
-        first, second = load(x + i), load(x + half + i)
-        cos, sin = load(angles + i), load(angles + half + i)
-        store_first(y + i, first * cos - second * sin, half - i)
-        store_first(y + half + i, second * cos + first * sin, half - i)
+    x, y, cuts = x + still, y + still, (0, op.second_section, op.third_section, half)
+    for section in range(SECTIONS):
+        angles, stop = op.rotary + turns[section] * op.turning, cuts[section + 1]
+        for i in range(cuts[section], stop, LANES):
+            first, second = load(x + i), load(x + half + i)
+            cos, sin = load(angles + i), load(angles + half + i)
+            store_first(y + i, first * cos - second * sin, stop - i)
+            store_first(y + half + i, second * cos + first * sin, stop - i)
 
 
 @kernel
@@ -160,21 +167,21 @@ def attend(op: Attend, task: int, pieces: int, work: Workspace) -> None:
 
     begin, end = _first_seen(op, first_row), 0
     for row in range(first_row, last_row):
-        begin, end = min(begin, _first_seen(op, row)), max(end, op.positions[row] + 1)
+        begin, end = min(begin, _first_seen(op, row)), max(end, op.ends[row])
     x = op.queries + (kv_head * op.head_stride + first_row * op.group * op.size)
     for segment in range(begin // SEGMENT * SEGMENT, end, SEGMENT):
         start = first_row
         for stop in range(first_row + 1, last_row + 1):
             if stop < last_row and _reads_as_row_before(op, stop, segment):
                 continue
-            if op.positions[stop - 1] >= segment:
+            if op.ends[stop - 1] > segment:
                 _list_runs(op, work.runs, task, pieces, start, stop, segment)
                 skipped, count = (start - first_row) * op.group, (stop - start) * op.group
-                tiles, positions = count_parts(count, TILE_ROWS), op.positions + first_row
+                tiles = count_parts(count, TILE_ROWS)
                 for tile in range(tiles):
                     top, bottom = even_share(count, tiles, tile)
                     top, bottom = skipped + top, skipped + bottom
-                    _attend_segment(op, work, x, positions, top, bottom, segment, tile, tiles)
+                    _attend_segment(op, work, x, first_row, top, bottom, segment, tile, tiles)
             start = stop
 
     for query in range(queries):
@@ -213,8 +220,8 @@ def _list_runs(
     head, next_head = task // pieces * to_next, (task + 1) // pieces * to_next
     upcoming = op.pieces[(task + 1) % pieces * PIECE]
     table, next_table = op.tables + op.row_tables[stop - 1], op.tables + op.row_tables[upcoming]
-    begin, end = _first_seen(op, start) // BLOCK, op.positions[stop - 1] // BLOCK + 1
-    next_begin, next_end = _first_seen(op, upcoming) // BLOCK, op.positions[upcoming] // BLOCK + 1
+    begin, end = _first_seen(op, start) // BLOCK, count_parts(op.ends[stop - 1], BLOCK)
+    next_begin, next_end = _first_seen(op, upcoming) // BLOCK, count_parts(op.ends[upcoming], BLOCK)
     distance = min(_SEGMENT_BLOCKS, end - begin)
     for block in range(_SEGMENT_BLOCKS):
         # A block that the rows do not see is masked, so any other can stand in for it.
@@ -243,7 +250,7 @@ def _attend_segment(
     op: Attend,
     work: Workspace,
     queries: Floats,
-    positions: I32,
+    first_row: int,
     top: int,
     bottom: int,
     segment: int,
@@ -252,8 +259,9 @@ def _attend_segment(
 ) -> None:
     """Merge one segment into a piece's queries `top:bottom`. Positions here count from it."""
     rows, pack, padded = bottom - top, pack_of(op.cache), count_parts(op.value_size, PANEL) * PANEL
+    positions, ends = op.positions + first_row, op.ends + first_row
     begin = max(0, positions[top // op.group] + 1 - op.window - segment)
-    end = min(SEGMENT, positions[(bottom - 1) // op.group] + 1 - segment)
+    end = min(SEGMENT, ends[(bottom - 1) // op.group] - segment)
     if begin >= end:
         return
     begin = begin // BLOCK * BLOCK
@@ -268,13 +276,12 @@ def _attend_segment(
     # Each pass goes over all rows before the next begins, so that their latencies overlap.
     scale, stop = splat(op.scale), count_parts(end, _PAIR) * _PAIR
     for row in range(rows):
-        own_end = positions[(top + row) // op.group] + 1 - segment
-        own = scores + row * SCORES_STRIDE
+        token, own = (top + row) // op.group, scores + row * SCORES_STRIDE
         if op.cap:
             for i in range(begin, stop, LANES):
                 store(own + i, soft_cap(load(own + i), op.cap))
-        _mask(own, begin, min(own_end - op.window, stop))
-        _mask(own, max(own_end, begin), stop)
+        _mask(own, begin, min(positions[token] + 1 - op.window - segment, stop))
+        _mask(own, max(ends[token] - segment, begin), stop)
         work.segment_peaks[row] = lane_max(_peaks(own, begin, stop) * scale)
     for row in range(rows):
         offset, peak = row * SCORES_STRIDE, splat(work.segment_peaks[row])

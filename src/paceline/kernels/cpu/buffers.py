@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from paceline.kernels.cpu.attention import BLOCK, PIECE, SEGMENT
+from paceline.kernels.cpu.attention import BLOCK, PIECE, SECTIONS, SEGMENT
 from paceline.kernels.cpu.pointer import F32, Floats
 from paceline.kernels.cpu.target import CACHE_LINE, PANEL
 from paceline.kernels.cpu.threads import address
@@ -66,9 +66,11 @@ class BatchInputs:
 
     def __init__(self, max_rows: int, threads: int) -> None:
         self._threads = threads
-        self.tokens, self.positions, self.row_tables, self.output_rows = np.zeros(
-            (4, max_rows), np.int32
+        self.tokens, self.positions, self.ends, self.row_tables, self.output_rows = np.zeros(
+            (5, max_rows), np.int32
         )
+        self.turns = np.zeros((max_rows, SECTIONS), np.int32)
+        self.given: torch.Tensor | None = None  # for embeddings, or else what is carried
         self.pieces = np.zeros((max_rows, PIECE), np.int32)
         self.tables: dict[int, NDArray[np.int32]] = defaultdict(
             lambda: private_bytes(4 * _MAX_TABLE_ENTRIES).view(np.int32)
@@ -83,6 +85,12 @@ class BatchInputs:
         rows, outputs = len(batch.tokens), len(batch.output_rows)
         self.tokens[:rows] = batch.tokens
         self.positions[:rows] = batch.positions
+        self.ends[:rows] = batch.positions + 1 if batch.ends is None else batch.ends
+        turns = batch.positions if batch.turns is None else batch.turns
+        self.turns[:rows] = turns.reshape(rows, -1)
+        given = batch.embeddings if batch.carried is None else batch.carried
+        if given is not None and self.given is not None:
+            self.given[: len(given)] = given
         self.row_tables[:rows] = batch.table_starts.repeat(np.diff(batch.span_starts))
         self.output_rows[:outputs] = batch.output_rows
         for group, table in self.tables.items():

@@ -7,14 +7,15 @@ from paceline.kernels.cpu.pointer import F32, I64, load, pack_of, store
 from paceline.kernels.cpu.record import Operand, Stored
 from paceline.kernels.cpu.target import HALF_PANEL, LANES, PANEL, TILE_ROWS
 from paceline.kernels.cpu.tile import count_parts, even_share, multiply, set_run
-from paceline.kernels.cpu.vector import gelu_tanh, silu, soft_cap
+from paceline.kernels.cpu.vector import Vector, gelu, gelu_tanh, quick_gelu, silu, soft_cap
 
 ROWS_PER_TASK = 192  # their inputs stay in the second-level cache from one panel to the next
 _CHUNK_STEPS = 512  # as do this many steps of a panel, from one tile to the next
 # Two tiles wait on memory, and are a tenth faster if they take turns in the first-level cache.
 _TWO_TILE_CHUNK_STEPS = 64
 
-WRITE, ADD, CAP, SILU, GELU = range(5)
+WRITE, ADD, CAP, ACTIVATE, GATE = range(5)
+SILU, GELU_TANH, GELU, QUICK_GELU = range(4)
 
 
 class Linear(NamedTuple):
@@ -27,10 +28,11 @@ class Linear(NamedTuple):
     head_panels: int  # after each so many panels, `x` moves on by `head_inputs`
     head_inputs: int
     bias: F32
-    ending: int  # WRITE, ADD or CAP to `y`; or gate by SILU or GELU into `gated`
+    ending: int  # WRITE, ADD or CAP to `y`; or ACTIVATE or GATE into `activated`
+    activation: int
     cap: float
     y: F32
-    gated: Operand
+    activated: Operand
     y_stride: int
 
 
@@ -65,12 +67,16 @@ def _finish(op: Linear, sums: F32, first: int, last: int, panel: int) -> None:
     bias = op.bias + panel * PANEL
     for row in range(first, last):
         own = sums + (row - first) * PANEL
-        if op.ending >= SILU:
-            gated = op.gated + (row * op.y_stride + panel * HALF_PANEL)
+        if op.ending == GATE:
+            gated = op.activated + (row * op.y_stride + panel * HALF_PANEL)
             for i in range(0, HALF_PANEL, LANES):
                 gate = load(own + i) + load(bias + i)
                 up = load(own + HALF_PANEL + i) + load(bias + HALF_PANEL + i)
-                store(gated + i, (silu(gate) if op.ending == SILU else gelu_tanh(gate)) * up)
+                store(gated + i, _activate(gate, op.activation) * up)
+        elif op.ending == ACTIVATE:
+            activated = op.activated + (row * op.y_stride + panel * PANEL)
+            for i in range(0, PANEL, LANES):
+                store(activated + i, _activate(load(own + i) + load(bias + i), op.activation))
         else:
             y = op.y + (row * op.y_stride + panel * PANEL)
             for i in range(0, PANEL, LANES):
@@ -78,3 +84,12 @@ def _finish(op: Linear, sums: F32, first: int, last: int, panel: int) -> None:
                 if op.ending == CAP:
                     total = soft_cap(total, op.cap)
                 store(y + i, total + load(y + i) if op.ending == ADD else total)
+
+
+@kernel
+def _activate(x: Vector, activation: int) -> Vector:
+    if activation == SILU:
+        return silu(x)
+    if activation == GELU_TANH:
+        return gelu_tanh(x)
+    return gelu(x) if activation == GELU else quick_gelu(x)

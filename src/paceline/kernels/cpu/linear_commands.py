@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import pairwise
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,16 +14,32 @@ from paceline.kernels.cpu.packing import PackedMatrix
 from paceline.kernels.cpu.pointer import F32, Floats, operand_of
 from paceline.kernels.cpu.record import lay_out
 from paceline.kernels.cpu.threads import Program
-from paceline.kernels.ops import Mixture
+from paceline.kernels.ops import Activation, Mixture
 
 Take: TypeAlias = Callable[[type[Floats], int, int, int], Buffer]  # as `BufferPool.take`
-GATES = {"silu": linear.SILU, "gelu_tanh": linear.GELU}
+_ACTIVATIONS = {
+    "silu": linear.SILU,
+    "gelu_tanh": linear.GELU_TANH,
+    "gelu": linear.GELU,
+    "quick_gelu": linear.QUICK_GELU,
+}
+
+
+class Ending(NamedTuple):
+    """What becomes of a linear layer's sums."""
+
+    code: int
+    activation: Activation = "silu"
+    cap: float = 0
+
+
+WRITE, ADD = Ending(linear.WRITE), Ending(linear.ADD)
 
 
 def record_linear(
-    program: Program, x: Buffer, matrix: PackedMatrix, ending: int, y: Buffer, cap: float = 0
+    program: Program, x: Buffer, matrix: PackedMatrix, ending: Ending, y: Buffer
 ) -> Buffer:
-    arguments = _linear_arguments(program, x, matrix, ending, y, cap)
+    arguments = _linear_arguments(program, x, matrix, ending, y)
     program.add(interpreter.LINEAR, arguments, x.rows, linear.ROWS_PER_TASK, matrix.panels)
     return y
 
@@ -39,7 +55,7 @@ def record_mixture(
 ) -> None:
     count, routing, operand = len(mixture.downs), mixture.routing, operand_of(stored)
     chosen, likings = routing.chosen, take(F32, count + routing.groups, x.rows, 1)
-    scores = record_linear(program, x, mixture.router, linear.WRITE, take(F32, count, x.rows, 1))
+    scores = record_linear(program, x, mixture.router, WRITE, take(F32, count, x.rows, 1))
     sorted_x, sorted_y = take(operand, x.width, x.rows, chosen), take(F32, y.width, x.rows, chosen)
     hidden = take(operand, mixture.gate_ups[0].outputs, x.rows, chosen)
     visits = len(sorted_y.as_tensor())
@@ -74,9 +90,11 @@ def record_mixture(
         adds=adds,
     )
 
-    def through(inputs: Buffer, matrices: Sequence[PackedMatrix], ending: int, to: Buffer) -> None:
+    def through(
+        inputs: Buffer, matrices: Sequence[PackedMatrix], ending: Ending, to: Buffer
+    ) -> None:
         (stride,) = {b.address - a.address for a, b in pairwise(matrices)} or {0}
-        first = program.keep(_linear_arguments(program, inputs, matrices[0], ending, to, 0))
+        first = program.keep(_linear_arguments(program, inputs, matrices[0], ending, to))
         arguments = lay_out(
             experts.ExpertLinear, linear=first, stride=stride // stored.size, pieces=pieces
         )
@@ -85,13 +103,13 @@ def record_mixture(
     program.add(interpreter.ROUTE, mix, x.rows, rowwise.ROWS_PER_TASK)
     program.add_once(interpreter.SORT_VISITS, mix)
     program.add(interpreter.SPREAD, mix, x.rows, rowwise.ROWS_PER_TASK)
-    through(sorted_x, mixture.gate_ups, GATES[mixture.activation], hidden)
-    through(hidden, mixture.downs, linear.WRITE, sorted_y)
+    through(sorted_x, mixture.gate_ups, Ending(linear.GATE, mixture.activation), hidden)
+    through(hidden, mixture.downs, WRITE, sorted_y)
     program.add(interpreter.COMBINE, mix, x.rows, rowwise.ROWS_PER_TASK)
 
 
 def _linear_arguments(
-    program: Program, x: Buffer, matrix: PackedMatrix, ending: int, y: Buffer, cap: float
+    program: Program, x: Buffer, matrix: PackedMatrix, ending: Ending, y: Buffer
 ) -> NDArray[np.int64]:
     assert x.width == matrix.heads * matrix.inputs
     return lay_out(
@@ -103,9 +121,10 @@ def _linear_arguments(
         head_panels=matrix.panels // matrix.heads,
         head_inputs=matrix.inputs,
         bias=program.keep(matrix.bias),
-        ending=ending,
-        cap=cap,
+        ending=ending.code,
+        activation=_ACTIVATIONS[ending.activation],
+        cap=ending.cap,
         y=y.address,
-        gated=y.address,
+        activated=y.address,
         y_stride=y.stride,
     )

@@ -12,7 +12,7 @@ from paceline.errors import StartupError
 from paceline.kernels.cpu import attention, interpreter, linear, rowwise, target
 from paceline.kernels.cpu.buffers import BatchInputs, Buffer, BufferPool
 from paceline.kernels.cpu.exchange import Exchange
-from paceline.kernels.cpu.linear_commands import GATES, record_linear, record_mixture
+from paceline.kernels.cpu.linear_commands import ADD, WRITE, Ending, record_linear, record_mixture
 from paceline.kernels.cpu.packing import PackedMatrix, Packer
 from paceline.kernels.cpu.pointer import BF16, F16, F32, Floats, operand_of
 from paceline.kernels.cpu.record import lay_out
@@ -59,20 +59,16 @@ class CpuOps:
         self._operand = operand_of(self._stored)
         self._threads = Threads(threads, self._stored)
         self._packer = Packer(dtype, self._stored, space)
-        self._inputs = BatchInputs(max_rows, threads)
         self._buffers = BufferPool(max_rows)
-        self._program = Program(threads)
         self._sampler: Sampler | None = None
-        self._padded_tensors: dict[torch.Tensor, int] = {}
-        self._carried = torch.empty(0)
-        self._loaded: Batch | None = None
-        self._runs = 0
+        self._runs, self._counters = 0, np.zeros(0, np.int64)
+        self._begin()
 
     def close(self) -> None:
         self._threads.close()
 
     def progress(self) -> int:
-        return (self._runs << 32) + int(self._program.counters.view(np.int64).sum())
+        return (self._runs << 32) + int(self._counters.sum())
 
     def matrix(self, parts: Sequence[Rows], bias: torch.Tensor | None = None) -> PackedMatrix:
         return self._packer.plain(parts, bias)
@@ -84,9 +80,8 @@ class CpuOps:
         return self._packer.by_head(heads)
 
     def capture(self, model: Callable[[Batch], Buffer]) -> Forward:
-        self._program = program = Program(self._threads.count)
-        self._padded_tensors = {}
-        result = model(cast(Batch, None))  # the commands read each batch from `_inputs`
+        program, inputs = self._begin()
+        result = model(cast(Batch, None))  # the commands read each batch from `inputs`
         if self._exchange:
             self._exchange.meet(program)  # when one rank's run has ended, so have all
         program.finish()
@@ -94,12 +89,9 @@ class CpuOps:
         self._sampler = Sampler(result, self._threads, self._max_rows)
 
         def forward(batch: Batch) -> torch.Tensor:
-            self._inputs.load(batch)
-            if batch.carried is not None:
-                self._carried[: len(batch.carried)] = batch.carried
-            self._runs += 1
-            self._threads.run(program)
-            every_row = result.rows == self._inputs.row_count
+            inputs.load(batch)
+            self._run(program)
+            every_row = result.rows == inputs.row_count
             return values[: len(batch.tokens if every_row else batch.output_rows)]
 
         return forward
@@ -107,23 +99,18 @@ class CpuOps:
     def function(
         self, operation: Callable[[Buffer, Batch], Buffer], width: int, feeds_linear: bool
     ) -> Function:
-        self._program = program = Program(self._threads.count)
-        self._padded_tensors = {}
-        x = self._take(self._operand if feeds_linear else F32, width, self._inputs.row_count)
-        inputs, outputs = x.as_tensor(), operation(x, cast(Batch, None)).as_tensor()
+        program, inputs = self._begin()
+        x = self._take(self._operand if feeds_linear else F32, width, inputs.row_count)
+        arguments, results = x.as_tensor(), operation(x, cast(Batch, None)).as_tensor()
         program.finish()
 
-        def run(rows: torch.Tensor, batch: Batch) -> torch.Tensor:
-            if len(rows) > self._max_rows:  # a linear layer may be given each head as a row
-                return torch.cat([run(part, batch) for part in rows.split(self._max_rows)])
-            if batch is not self._loaded:
-                self._inputs.load(batch)
-                self._loaded = batch
-            inputs[: len(rows)] = rows
-            self._inputs.set_rows(len(rows))
-            self._runs += 1
-            self._threads.run(program)
-            return outputs[: len(rows)].to(rows.dtype, copy=True)
+        def run(rows: torch.Tensor, batch: Batch | None) -> torch.Tensor:
+            if batch:
+                inputs.load(batch)
+            inputs.set_rows(len(rows))
+            arguments[: len(rows)] = rows
+            self._run(program)
+            return results[: len(rows)].to(rows.dtype, copy=True)
 
         return run
 
@@ -133,6 +120,7 @@ class CpuOps:
     def embed(self, table: PackedMatrix, batch: Batch, first: int = 0, scale: float = 1) -> Buffer:
         total = self._take(F32, table.inputs, self._inputs.row_count)
         y = self._exchange.part(total) if self._exchange else total
+        given = self.carried(batch, table.inputs)
         arguments = lay_out(
             rowwise.Embed,
             tokens=address(self._inputs.tokens),
@@ -141,6 +129,7 @@ class CpuOps:
             held=table.outputs,
             scale=scale,
             steps=table.steps,
+            given=given.address,
             y=y.address,
             y_stride=y.stride,
         )
@@ -151,7 +140,7 @@ class CpuOps:
 
     def carried(self, batch: Batch, width: int) -> Buffer:
         x = self._take(F32, width, self._inputs.row_count)
-        self._carried = x.as_tensor()
+        self._inputs.given = x.as_tensor()
         return x
 
     def rms_norm(self, x: Buffer, norm: Norm) -> Buffer:
@@ -171,18 +160,22 @@ class CpuOps:
 
     def linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
         return record_linear(
-            self._program, x, matrix, linear.WRITE, self._take(F32, matrix.outputs, x.rows)
+            self._program, x, matrix, WRITE, self._take(F32, matrix.outputs, x.rows)
         )
+
+    def activated_linear(self, x: Buffer, matrix: PackedMatrix, activation: Activation) -> Buffer:
+        y = self._take(self._operand, matrix.outputs, x.rows)
+        return record_linear(self._program, x, matrix, Ending(linear.ACTIVATE, activation), y)
 
     def add_linear(
         self, total: Buffer, x: Buffer, matrix: PackedMatrix, norm: Norm | None = None
     ) -> Buffer:
         y = self._take(F32, total.width, total.rows) if norm else total
         if self._exchange:
-            record_linear(self._program, x, matrix, linear.WRITE, self._exchange.part(y))
+            record_linear(self._program, x, matrix, WRITE, self._exchange.part(y))
             self._exchange.sum_into(self._program, y, adds=not norm)
         else:
-            record_linear(self._program, x, matrix, linear.WRITE if norm else linear.ADD, y)
+            record_linear(self._program, x, matrix, WRITE if norm else ADD, y)
         if norm:
             self._norm_in_place(y, norm)
             record_sum(self._program, y.address, 1, total, adds=True)
@@ -198,12 +191,10 @@ class CpuOps:
     def joined_linear(
         self, x: Buffer, matrix: PackedMatrix, first: int, width: int, cap: float | None = None
     ) -> Buffer:
-        exchange, ending = self._exchange, linear.CAP if cap else linear.WRITE
+        exchange, ending = self._exchange, Ending(linear.CAP, cap=cap) if cap else WRITE
         y = exchange.common(width, x.rows) if exchange else self._take(F32, width, x.rows)
         self._program.keep(y.memory)
-        record_linear(
-            self._program, x, matrix, ending, replace(y, memory=y.memory[4 * first :]), cap or 0
-        )
+        record_linear(self._program, x, matrix, ending, replace(y, memory=y.memory[4 * first :]))
         if exchange:
             exchange.meet(self._program)
         return y
@@ -212,7 +203,7 @@ class CpuOps:
         self, x: Buffer, matrix: PackedMatrix, activation: Activation = "silu"
     ) -> Buffer:
         y = self._take(self._operand, matrix.outputs, x.rows)
-        return record_linear(self._program, x, matrix, GATES[activation], y)
+        return record_linear(self._program, x, matrix, Ending(linear.GATE, activation), y)
 
     def attention(self, qkv: Buffer, layer: Attention, batch: Batch) -> Buffer:
         inputs, cache, size = self._inputs, layer.cache, layer.head_size
@@ -231,6 +222,8 @@ class CpuOps:
         arguments = lay_out(
             attention.Attend,
             positions=address(inputs.positions),
+            ends=address(inputs.ends),
+            turns=address(inputs.turns),
             tables=address(inputs.tables[layer.group]),
             row_tables=address(inputs.row_tables),
             pieces=address(inputs.pieces),
@@ -239,6 +232,8 @@ class CpuOps:
             size=size,
             value_size=layer.value_size,
             turning=2 * layer.rotary.shape[-1],
+            second_section=layer.sections[0],
+            third_section=layer.sections[1],
             scale=layer.scale * LOG2_E,
             cap=(layer.cap or 0) / layer.scale,
             window=layer.window or len(layer.rotary),
@@ -296,11 +291,22 @@ class CpuOps:
 
     def sample(self, logits: torch.Tensor, draws: Draws) -> list[int]:
         if not self._sampler:
-            buffer = self._buffers.take(F32, logits.shape[1], self._inputs.output_count)
+            buffer = self._buffers.take(F32, logits.shape[1], 0)
             self._sampler = Sampler(buffer, self._threads, self._max_rows)
         if logits.data_ptr() != self._sampler.logits.address:
             self._sampler.logits.as_tensor()[: len(logits)] = logits
         return self._sampler.run(draws)
+
+    def _begin(self) -> tuple[Program, BatchInputs]:
+        """Begin to record."""
+        self._program = Program(self._threads.count)
+        self._inputs = BatchInputs(self._max_rows, self._threads.count)
+        self._padded_tensors: dict[torch.Tensor, int] = {}
+        return self._program, self._inputs
+
+    def _run(self, program: Program) -> None:
+        self._runs, self._counters = self._runs + 1, program.counters
+        self._threads.run(program)
 
     def _norm_in_place(self, x: Buffer, norm: Norm) -> None:
         """Of as many of its leading columns as the norm has weights."""

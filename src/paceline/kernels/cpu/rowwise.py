@@ -19,6 +19,7 @@ class Embed(NamedTuple):
     held: int
     scale: float
     steps: int
+    given: F32  # rows like those of `y`, for the tokens below 0
     y: F32
     y_stride: int
 
@@ -76,8 +77,9 @@ class Sum(NamedTuple):
 def embed(op: Embed, row: int) -> None:
     token, pack, y = op.tokens[row] - op.first, pack_of(op.table), op.y + row * op.y_stride
     column = op.table + (token // PANEL * op.steps * PANEL + token % PANEL) * pack
+    is_given = token < 0 and op.first == 0  # one rank adds it
     for i in range(0, op.y_stride, LANES):
-        store(y + i, splat(0))
+        store(y + i, load(op.given + (~token * op.y_stride + i)) if is_given else splat(0))
     for step in range(op.steps if 0 <= token < op.held else 0):
         for term in range(pack):
             y[step * pack + term] = column[step * PANEL * pack + term] * op.scale

@@ -61,7 +61,8 @@ class Program:
 
     def finish(self) -> None:
         length = len(self._commands)
-        self.counters = private_bytes(length * (self._threads + 1) * COUNTER_STRIDE * 8)
+        # Not `private_bytes`, which would take a huge page for each of hundreds of programs.
+        self.counters = np.zeros(length * (self._threads + 1) * COUNTER_STRIDE, np.int64)
         commands = self.keep(np.array(self._commands))
         self.job = lay_out(Job, commands=commands, length=length, counters=address(self.counters))
 

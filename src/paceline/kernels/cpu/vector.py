@@ -20,6 +20,9 @@ LOG2_E = math.log2(math.e)
 # Near-minimax polynomials for 2**x on [-0.5, 0.5], exact at 0.
 _EXP2_FINE = (1.0, 0.69314700, 0.24022242, 0.05550734, 0.00967151, 0.00132647)  # error 2e-7
 _EXP2_COARSE = (1.0, 0.69328293, 0.24221097, 0.05500893)  # error 1e-4
+# The normal distribution's tail over exp(-x**2 / 2), by Abramowitz and Stegun's 7.1.26.
+_TAIL_SCALE = 0.3275911 / math.sqrt(2)
+_TAIL = (0.0, 0.127414796, -0.142248368, 0.7107068705, -0.7265760135, 0.5307027145)
 
 
 class Vector(Value):
@@ -120,15 +123,19 @@ def lane_max(x: Vector) -> float:
     return _fold(x, maximum)
 
 
+def _polynomial(x: Vector, coefficients: tuple[float, ...]) -> Vector:
+    result = _constant(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = multiply_add(result, x, _constant(coefficient))
+    return result
+
+
 def _exp2(x: Vector, coefficients: tuple[float, ...]) -> Vector:
     x = maximum(_constant(-127), x)
     # Adding this rounds to an integer, and leaves the result's biased exponent in the low bits.
     rounder = _constant(1.5 * 2**23 + 127)
     rounded = x + rounder
-    fraction = x - (rounded - rounder)
-    result = _constant(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        result = multiply_add(result, fraction, _constant(coefficient))
+    result = _polynomial(x - (rounded - rounder), coefficients)
     power = emit().shl(emit().bitcast(rounded.value, WORDS), WORDS([23] * LANES))
     return result * Vector(emit().bitcast(power, FLOATS))
 
@@ -163,6 +170,19 @@ def silu(x: Vector) -> Vector:
 def gelu_tanh(x: Vector) -> Vector:
     slope = 2 * math.sqrt(2 / math.pi)
     return x / _over_sigmoid(x * multiply_add(x * x, _constant(0.044715 * slope), _constant(slope)))
+
+
+@primitive
+def quick_gelu(x: Vector) -> Vector:
+    return x / _over_sigmoid(x * _constant(1.702))
+
+
+@primitive
+def gelu(x: Vector) -> Vector:
+    size = maximum(_constant(0) - x, x)
+    t = _constant(1) / multiply_add(size, _constant(_TAIL_SCALE), _constant(1))
+    tail = _polynomial(t, _TAIL) * exp2(x * x * _constant(-LOG2_E / 2))
+    return maximum(_constant(0), x) - size * tail
 
 
 @primitive

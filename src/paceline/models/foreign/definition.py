@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 import transformers
 
-from paceline.errors import StartupError, one_line
+from paceline.errors import StartupError
 from paceline.kernels.ops import Batch
 
 _OURS = "paceline"
@@ -124,16 +124,5 @@ class Definition:
         kinds = set(getattr(self.config, "layer_types", None) or ())
         if others := kinds - {"full_attention", "sliding_attention"}:
             raise StartupError(f"it has layers of the type {min(others)}")
-        if getattr(self.module, "_is_stateful", False):
-            raise StartupError("it keeps a state beside its keys and values")
         if not self.module._can_set_attn_implementation():
             raise StartupError("it computes attention in its own way")
-
-
-@contextmanager
-def refusing(family: str) -> Iterator[None]:
-    """Whatever goes wrong with a stranger's definition is a reason not to serve it."""
-    try:
-        yield
-    except Exception as error:
-        raise StartupError(f"this {family} model can't be served: {one_line(error)}") from error

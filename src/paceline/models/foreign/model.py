@@ -1,27 +1,29 @@
 """A `transformers` definition whose linear layers and attention are ours, and divided by rank."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import transformers
-from transformers.pytorch_utils import Conv1D
 
 from paceline.errors import StartupError
 from paceline.kernels.ops import Attention, Batch, Forward, Function, KVCache, Ops
 from paceline.kv.groups import LayerGroups
-from paceline.models.folder import read_config
-from paceline.models.foreign.definition import AttentionCall, Definition, refusing
+from paceline.models.folder import MODEL_FILES, library_folder, needs_own_code, read_config
+from paceline.models.foreign.definition import AttentionCall, Definition
 from paceline.models.foreign.survey import survey
-from paceline.models.sharding import Shard, split
+from paceline.models.modules.linears import Linears
+from paceline.models.sharding import Shard
 from paceline.protocol import EngineOptions
 
 
 class ForeignModel:
     def __init__(self, folder: Path, dtype: torch.dtype, options: EngineOptions) -> None:
         config, self._tp, self._rank = read_config(folder), options.shape.tp, options.rank
-        with refusing(config["model_type"]):
-            self._definition = Definition(folder, dtype, options.trust_remote_code)
+        failure = f"this {config['model_type']} model can't be served"
+        own_code = needs_own_code(config, options.trust_remote_code)
+        with library_folder(folder, MODEL_FILES, failure) as clean:
+            self._definition = Definition(clean, dtype, own_code)
             self.architecture, self._calls = survey(self._definition, options.shape.pp)
             self.max_positions = _max_positions(self._definition.config)
         code = [path.read_bytes() for path in sorted(folder.glob("*.py"))]
@@ -32,14 +34,22 @@ class ForeignModel:
         self, shard: Shard, ops: Ops, context: int, cache: KVCache, groups: LayerGroups
     ) -> Forward:
         definition, size = self._definition, self.architecture.head_size
-        for index, layer in enumerate(definition.layers):
-            if index in shard.layers:
-                self._replace_linears(layer, ops)
+        linears = Linears(ops, self._rank % self._tp, self._tp)
+        for index in shard.layers:
+            linears.replace_within(definition.layers[index])
         if len(definition.layers) - 1 in shard.layers:
             head = definition.module.get_output_embeddings()
-            definition.module.set_output_embeddings(self._linear(head, ops))
+            definition.module.set_output_embeddings(linears.replaced(head))
+
+        def attention(call: AttentionCall, group: int, slot: int) -> Function:
+            counts = len(shard.heads), len(shard.kv_heads)
+            plain = Attention.unturned(*counts, size, call.scale, context, cache)
+            layer = replace(plain, window=call.window, cap=call.cap, group=group, slot=slot)
+            width = (layer.heads + 2 * layer.kv_heads) * size
+            return ops.function(lambda qkv, batch: ops.attention(qkv, layer, batch), width, False)
+
         attentions = {
-            index: self._attention(index, shard, ops, context, cache, *place)
+            index: attention(self._calls[index], *place)
             for index, place in zip(shard.layers, groups.places_of(shard.layers), strict=True)
         }
         heads, kv_heads = (slice(it.start, it.stop) for it in (shard.heads, shard.kv_heads))
@@ -55,69 +65,8 @@ class ForeignModel:
 
         return forward
 
-    def _attention(
-        self,
-        index: int,
-        shard: Shard,
-        ops: Ops,
-        context: int,
-        cache: KVCache,
-        group: int,
-        slot: int,
-    ) -> Function:
-        call, size = self._calls[index], self.architecture.head_size
-        layer = Attention(
-            heads=len(shard.heads),
-            kv_heads=len(shard.kv_heads),
-            head_size=size,
-            value_size=size,
-            scale=call.scale,
-            window=call.window,
-            rotary=torch.empty(context, 2, 0),  # the definition has turned them already
-            query_norm=None,
-            key_norm=None,
-            cache=cache,
-            group=group,
-            slot=slot,
-            cap=call.cap,
-        )
-        width = (layer.heads + 2 * layer.kv_heads) * size
-        return ops.function(lambda qkv, batch: ops.attention(qkv, layer, batch), width, False)
-
-    def _replace_linears(self, module: torch.nn.Module, ops: Ops) -> None:
-        for name, child in module.named_children():
-            if type(child) in (torch.nn.Linear, Conv1D):
-                setattr(module, name, self._linear(child, ops))
-            else:
-                self._replace_linears(child, ops)
-
-    def _linear(self, original: torch.nn.Module, ops: Ops) -> torch.nn.Module:
-        weight = original.get_parameter("weight")
-        rows = weight.T if isinstance(original, Conv1D) else weight
-        if type(original) not in (torch.nn.Linear, Conv1D) or len(rows) < self._tp:
-            return original
-        own = split(len(rows), self._tp)[self._rank % self._tp]
-        bias = (
-            original.bias[own.start : own.stop].float()
-            if isinstance(original.bias, torch.Tensor)
-            else None
-        )
-        matrix = ops.matrix([rows[own.start : own.stop]], bias)
-        multiply = ops.function(lambda x, batch: ops.linear(x, matrix), rows.shape[1], True)
-        outputs = len(rows)
-
-        def apply(x: torch.Tensor) -> torch.Tensor:
-            y = ops.join(multiply(x.flatten(0, -2), self._batch), own.start, outputs)
-            return y.view(*x.shape[:-1], outputs)
-
-        return _Replacement(apply, weight.new_empty(0))
-
-
-class _Replacement(torch.nn.Module):
-    def __init__(self, apply: Callable[[torch.Tensor], torch.Tensor], weight: torch.Tensor) -> None:
-        super().__init__()
-        self.forward = apply
-        self.weight = weight  # empty: definitions ask it for its dtype
+    def tower(self, ops: Ops) -> None:
+        return None
 
 
 def _max_positions(config: transformers.PreTrainedConfig) -> int:

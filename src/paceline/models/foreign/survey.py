@@ -75,5 +75,6 @@ def _attend_to_all(calls: list[AttentionCall]) -> torch.Tensor:
     call = calls[-1]
     keys, values = torch.cat([it.keys for it in calls]), torch.cat([it.values for it in calls])
     distance = torch.arange(len(keys))[-len(call.keys) :, None] - torch.arange(len(keys))
-    y = attend_plainly(call.queries, keys, values, distance, call.scale, call.window, call.cap)
+    sees = (distance >= 0) & (distance < (call.window or len(keys)))
+    y = attend_plainly(call.queries, keys, values, sees, call.scale, call.cap)
     return y.to(call.queries.dtype)

@@ -1,0 +1,1 @@
+"""Puts our kernels inside a model that is written in PyTorch."""

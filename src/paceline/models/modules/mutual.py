@@ -1,0 +1,63 @@
+"""Attention in which every row sees all the others, as in a vision tower."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+
+from paceline.kernels.ops import Attention, Batch, Function, KVCache, Ops
+from paceline.kv.keys import BLOCK_TOKENS, blocks_for
+from paceline.memory import SharedMemory, anonymous_file
+from paceline.protocol import MAX_CHUNK
+
+MAX_ROWS = 1 << 17
+
+
+class MutualAttention:
+    """Its keys and values go to a cache of its own, which each call overwrites."""
+
+    def __init__(self, ops: Ops, pause: Callable[[], None]) -> None:
+        self._ops, self._pause, self._function = ops, pause, cache(self._record)
+
+    def __call__(
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        """From [rows, heads, size] each, to the same."""
+        rows, heads, size = queries.shape
+        if rows > MAX_ROWS:
+            raise ValueError(f"it has {rows} patches; the limit is {MAX_ROWS}")
+        function = self._function(heads, size, scale)
+        chunks = torch.cat([queries, keys, values], dim=1).flatten(1).split(MAX_CHUNK)
+
+        def attend(index: int, end: int) -> torch.Tensor:
+            self._pause()
+            return function(chunks[index], _batch(index * MAX_CHUNK, len(chunks[index]), end, rows))
+
+        for index in range(1, len(chunks)):
+            attend(index, 1)  # only to store it, before the first chunk looks ahead
+        return torch.cat([attend(index, rows) for index in range(len(chunks))]).view(queries.shape)
+
+    def _record(self, heads: int, size: int, scale: float) -> Function:
+        ops, blocks = self._ops, blocks_for(MAX_ROWS)
+        stride = BLOCK_TOKENS * heads * 2 * size * ops.dtype.itemsize
+        memory = SharedMemory(anonymous_file("tower"), blocks * stride)
+        layer = Attention.unturned(
+            heads, heads, size, scale, MAX_ROWS, KVCache(memory, blocks, stride, BLOCK_TOKENS)
+        )
+        return ops.function(
+            lambda qkv, batch: ops.attention(qkv, layer, batch), 3 * heads * size, False
+        )
+
+
+def _batch(first: int, count: int, end: int, total: int) -> Batch:
+    positions = np.arange(first, first + count, dtype=np.int32)
+    return Batch(
+        tokens=positions,
+        positions=positions,
+        span_starts=np.array([0, count], np.int32),
+        block_tables=np.arange(blocks_for(total), dtype=np.int32)[None],
+        table_starts=np.zeros(1, np.int32),
+        output_rows=positions[:0],
+        ends=np.full(count, end, np.int32),
+    )
