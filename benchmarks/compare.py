@@ -17,6 +17,8 @@ from client import GREEDY, SAMPLED, Client
 from servers import SETTLE_SECONDS, Server
 from workloads import UNITS, WORKLOADS
 
+_ANY_SERVER = [name for name in WORKLOADS if name != "adapters"]
+
 
 async def measure(servers, arguments):
     figures = defaultdict(lambda: defaultdict(list))
@@ -58,7 +60,7 @@ def main():
     )
     parser.add_argument("servers", nargs="+", metavar="NAME=COMMAND")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=_ANY_SERVER)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--greedy", action="store_true")

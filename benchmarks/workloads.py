@@ -57,6 +57,16 @@ async def schema(client):
     return await _tokens_per_second(*(ask(client.text(256)) for _ in range(32)))
 
 
+async def adapters(client):
+    """`batch`, over the adapters a0 to a3."""
+
+    async def ask(index):
+        await client.complete(client.text(256), 128, model=f"a{index % 4}")
+        return 128
+
+    return await _tokens_per_second(*map(ask, range(32)))
+
+
 async def long(client):
     return (await client.complete(client.text(4096), 16)).first_token
 
@@ -72,5 +82,7 @@ async def agents(client):
     )
 
 
-WORKLOADS = {workload.__name__: workload for workload in (solo, batch, schema, long, agents)}
+WORKLOADS = {
+    workload.__name__: workload for workload in (solo, batch, schema, adapters, long, agents)
+}
 UNITS = dict.fromkeys(WORKLOADS, "tok/s") | {"start": "s", "long": "s"}

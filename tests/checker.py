@@ -19,7 +19,7 @@ from engines import (
 )
 
 from paceline.kernels.reference import ReferenceOps
-from paceline.protocol import EngineOptions
+from paceline.protocol import EngineOptions, SetAdapter
 
 PROMPT = random_prompt(400)
 
@@ -30,6 +30,11 @@ class Case:
     prompt: list[int]
     reference: Callable  # from a tuple of tokens, to the logprobs of all but the first
     images: tuple = ()
+    adapter: dict | None = None  # its modules
+
+    def request(self, tokens, **fields):
+        slot = int(bool(self.adapter))
+        return request(0, self.prompt, tokens, images=self.images, adapter=slot, **fields)
 
 
 def scores(logits, tokens):
@@ -48,7 +53,9 @@ def text_case(folder, prompt=PROMPT):
 
 def generate(engine, case):
     """A prompt and an answer to it, and the logprobs of all but the first of those tokens."""
-    asked = request(0, case.prompt, 24, images=case.images, logprobs=0, prompt_logprobs=0)
+    for stage in getattr(engine, "stages", [engine.stage]) if case.adapter else []:
+        stage.set_adapter(SetAdapter(1, case.adapter))
+    asked = case.request(24, logprobs=0, prompt_logprobs=0)
     (result,) = run(engine, [asked], 150)
     assert not result.error
     chosen = [it.chosen for it in result.prompt_logprobs + result.logprobs]
@@ -65,7 +72,7 @@ def assert_reference_ops_match(case):
 
 
 def assert_matches_in_chunks_cached_pulled_and_at_tp_2(case, tolerance=2e-4):
-    asked = request(0, case.prompt, 8, b"cold", images=case.images, temperature=0, logprobs=0)
+    asked = case.request(8, root=b"cold", temperature=0, logprobs=0)
     folder, options = case.folder, {"dtype": "float32"}
     with cpu_engine(folder, **options) as engine, parallel_engine(folder, 2, **options) as pair:
         assert_matches(case, engine, tolerance)

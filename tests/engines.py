@@ -77,7 +77,7 @@ def random_prompt(length, seed=0):
     return random.Random(seed).choices(range(2, tiny.VOCABULARY), k=length)
 
 
-def request(number, prompt, max_tokens=8, root=b"", tenant="", images=(), **sampling):
+def request(number, prompt, max_tokens=8, root=b"", tenant="", images=(), adapter=0, **sampling):
     tokens = array("i", prompt).tobytes()
     return Submit(
         number,
@@ -88,6 +88,7 @@ def request(number, prompt, max_tokens=8, root=b"", tenant="", images=(), **samp
         root,
         tenant,
         images=images,
+        adapter=adapter,
     )
 
 
@@ -103,5 +104,6 @@ def run(engine, requests, budget=None):
             result.logprobs += output.logprobs
             result.prompt_logprobs += output.prompt_logprobs
             result.cached_tokens += output.cached_tokens
+            result.vector = output.vector
             result.finish, result.error = output.finish, output.error
     return list(results.values())

@@ -82,6 +82,7 @@ MODELS = {
     # These run their `transformers` definitions.
     "gpt2": {"family": "gpt2", "scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {"family": "gpt_neox"},
+    "bert": {"family": "bert", "is_decoder": True},
     "opt": {"family": "opt", "ffn_dim": 96, "word_embed_proj_dim": 32},
     "granite": {"family": "granite", "logits_scaling": 2.0, "attention_multiplier": 0.3},
     "starcoder2": {"family": "starcoder2", "sliding_window": 40},

@@ -16,6 +16,7 @@ from paceline.models.hub import locate
 
 OWN_CODE = """
 import pathlib
+import torch
 import transformers
 
 pathlib.Path({witness!r}).touch()
@@ -34,6 +35,8 @@ REFUSED = {
     "gpt_oss": ({"num_local_experts": 4, "head_dim": 16}, "attention sinks"),
     "lfm2": ({"layer_types": ["conv", "full_attention"]}, "layers of the type conv"),
     "bert": ({}, "mask of its own"),
+    "roberta": ({"is_decoder": True}, "count positions from 0"),
+    "pegasus": ({"dtype": torch.bfloat16, "decoder_layers": 2}, "place in the batch"),
 }
 
 

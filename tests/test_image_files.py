@@ -10,7 +10,7 @@ from PIL import Image
 from tiny_vision import noise, saved
 
 from paceline.api import downloads
-from paceline.models.vision.pixels import read_pixels
+from paceline.models.vision.pixels import read_pixels, read_size
 
 UPRIGHT = noise(3, 2).resize((96, 64), Image.NEAREST)
 GREY = UPRIGHT.convert("L")
@@ -36,6 +36,7 @@ FILES = {
     },
     "black marks on a transparent PNG": (saved(black_on_clear()), MARKS),
     "a transparent palette": (saved(black_on_clear(), "GIF"), MARKS),
+    "damaged EXIF data": (saved(UPRIGHT, exif=b"Exif\0\0junk"), UPRIGHT),
     "CMYK": (saved(UPRIGHT.convert("CMYK"), "JPEG", quality=100), UPRIGHT),
     "16 bits": (saved(Image.fromarray(np.asarray(GREY, np.uint16) * 257)), GREY),
     "1 bit": (saved(MARKS.convert("1"), "BMP"), MARKS),
@@ -49,10 +50,12 @@ def test_the_model_sees_it_upright_on_white_and_in_rgb(name):
     file, shown = FILES[name]
     seen = np.asarray(read_pixels(file, is_small=False), float)
     assert np.abs(seen - np.asarray(shown.convert("RGB"))).mean() < 4
+    assert read_size(file, is_small=False) == shown.size
 
 
 def test_low_detail_shrinks_it():
-    assert read_pixels(saved(Image.new("L", (2048, 1024))), is_small=True).size == (512, 256)
+    file = saved(Image.new("L", (2048, 1003)))
+    assert read_pixels(file, is_small=True).size == read_size(file, is_small=True) == (512, 251)
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,26 @@
 """Each CPU kernel against the PyTorch reference. test_targets.py runs this for other processors."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from paceline.expert_routing import ExpertRouting
 from paceline.kernels.cpu.ops import CpuOps
-from paceline.kernels.ops import Attention, Batch, Draws, KVCache, Mixture, Norm, WeightSpace
-from paceline.kernels.reference import ReferenceOps
+from paceline.kernels.ops import (
+    Attention,
+    Batch,
+    Codes,
+    Coding,
+    Delta,
+    Draws,
+    KVCache,
+    Mixture,
+    Norm,
+    WeightSpace,
+)
+from paceline.kernels.reference import ACTIVATIONS, ReferenceOps
 from paceline.kv.keys import BLOCK_TOKENS, blocks_for
 from paceline.memory import SharedMemory, anonymous_file
 
@@ -40,10 +53,10 @@ def batch_of(spans, tables=None, outputs=()):
     return Batch(*(np.array(field, np.int32) for field in fields))
 
 
-def assert_same(both, build, batches):
+def assert_same(both, build, batches, least=0):
     """`build(ops)` returns a model."""
     fast, reference = (ops.capture(build(ops)) for ops in both)
-    tolerance = TOLERANCE[both[0].dtype]
+    tolerance = max(least, TOLERANCE[both[0].dtype])
     for batch in batches:
         torch.testing.assert_close(fast(batch), reference(batch), atol=tolerance, rtol=tolerance)
 
@@ -67,6 +80,65 @@ def test_embedding_norm_and_linear_layers(both, inputs, middle):
 
     sizes = [*range(1, 8), 32, 401]
     assert_same(both, build, [batch_of([range(n)], outputs=range(n)[::-1]) for n in sizes])
+
+
+class RandomCodes:
+    def __init__(self, kind, outputs, groups):
+        self.shape, self.coding = (outputs, len(groups)), Coding(kind, groups)
+        self._levels, count = 16 if kind == "int4" else 256, int(groups.max()) + 1
+        values = torch.randint(self._levels, self.shape, dtype=torch.uint8)
+        values[values % 128 == 127] = 0  # FP8's NaN
+        zeros = torch.randint(self._levels, (outputs, count), dtype=torch.int32) * (kind != "fp8")
+        # Powers of 2, so that the reference holds the weights exactly.
+        scales = 0.5 ** torch.randint(3, 6, (outputs, count)) / self._levels
+        self._codes = Codes(values, scales, zeros)
+
+    def codes(self, rows):
+        return Codes(*(it[rows] for it in self._codes))
+
+    def __getitem__(self, rows):
+        (values, scales, zeros), (kind, groups) = self.codes(rows), self.coding
+        values = values.view(torch.float8_e4m3fn) if kind == "fp8" else values
+        return (values.float() - zeros[:, groups]) * scales[:, groups]
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
+@pytest.mark.parametrize(("inputs", "group"), [(128, 128), (200, 32), (4352, 256)])
+def test_quantized_layers_with_adapters(both, kind, inputs, group):
+    groups = torch.arange(inputs) // group
+    if kind != "fp8" and inputs == 200:
+        groups = groups[torch.randperm(inputs)]
+    table, norm = torch.randn(ROWS, inputs), Norm(torch.ones(inputs), 1e-5)
+    weight = RandomCodes(kind, 70, groups)
+    factors = [(torch.randn(rank, inputs) / inputs, torch.randn(70, rank)) for rank in (1, 67)]
+
+    def build(ops):
+        embeddings, matrix = ops.matrix([table]), ops.adaptable(ops.matrix([weight]))
+        for slot, (down, up) in enumerate(factors, 1):
+            ops.set_adapter(slot, [Delta(matrix, down, up)])
+        return lambda batch: ops.linear(ops.rms_norm(ops.embed(embeddings, batch), norm), matrix)
+
+    batches = [batch_of([range(rows)]) for rows in (*range(1, 8), 201)]
+    adapted = [replace(it, adapters=(it.tokens // 4 + 1) % 4) for it in batches]
+    assert_same(both, build, batches + adapted, least=2e-3)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("width", [7, 384])
+def test_layer_norm_and_an_mlp_with_no_gate(both, activation, width):
+    table, norm = torch.randn(ROWS, width) + 3, Norm(torch.rand(width) + 0.5, 1e-12)
+    up, down = torch.randn(50, width) / width**0.5, torch.randn(width, 50) / 10
+
+    def build(ops):
+        embeddings, first, second = (ops.matrix([it]) for it in (table, up, down))
+
+        def model(batch):
+            x, normed = ops.layer_norm(ops.embed(embeddings, batch), norm, norm.weight - 1)
+            return ops.add_linear(x, ops.activated_linear(normed, first, activation), second)
+
+        return model
+
+    assert_same(both, build, [batch_of([range(rows)]) for rows in (1, 99)])
 
 
 @pytest.mark.parametrize(("experts", "chosen"), [(1, 1), (3, 2), (64, 8)])
@@ -94,7 +166,7 @@ def test_a_mixture_of_experts(both, experts, chosen):
     assert_same(both, build, [batch_of([range(rows)]) for rows in (1, ROWS, 7)])
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_the_activation_takes_extreme_inputs(both, activation):
     gate = torch.tensor([-1e4, -100, -10, -1e-4, 0, 10, 100, 1e4])[:, None]
 

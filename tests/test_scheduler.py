@@ -151,4 +151,4 @@ def test_every_layer_has_its_own_place_in_a_group_of_its_window(windows):
 
 def test_roots_do_not_run_together():
     scopes = [("ab", "c"), ("a", "bc"), ("abc", None), ("abc", ""), ("", "abc")]
-    assert len({chain_root(b"model", *scope) for scope in scopes}) == len(scopes)
+    assert len({chain_root(b"model", *scope, None) for scope in scopes}) == len(scopes)

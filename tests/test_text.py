@@ -19,6 +19,7 @@ from paceline.chat.detokenizer import Detokenizer
 from paceline.chat.stops import StopFilter
 from paceline.chat.tokenizer import Tokenizer
 from paceline.models.hub import locate
+from paceline.protocol import EngineOptions
 
 
 @pytest.fixture(scope="module")
@@ -122,5 +123,5 @@ def test_internlm3s_sentencepiece_tokenizer_needs_no_remote_code(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
     own = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode
     first, second = "The  standard type 語", "\nof 12 objects"
-    ours = TextSide(tmp_path, None, trust_remote_code=True).tokenizer.encode
+    ours = TextSide(tmp_path, None, EngineOptions(trust_remote_code=True)).tokenizer.encode
     assert ours(f"{first}<|im_end|>{second}", True).tolist() == [1, *own(first), 600, *own(second)]

@@ -18,8 +18,13 @@ from msgspec.structs import replace
 from servers import SMOL_VLM, wait_until
 from tiny_vision import noise
 
+from paceline.api.served import TextSide
+from paceline.chat.images import ImageFile
+from paceline.chat.template import IMAGE
 from paceline.engine.sequence import Sequence
+from paceline.errors import StartupError
 from paceline.models.hub import locate
+from paceline.protocol import EngineOptions
 
 
 def tiny_case(folder, family, *content):
@@ -84,6 +89,37 @@ def test_streams_go_on_while_an_image_is_encoded(qwen, monkeypatch):
         assert stream.generated - before > 20
 
 
+def test_a_small_image_passes_a_large_one_and_neither_changes(qwen, monkeypatch):
+    cases = [tiny_case(qwen, "qwen2_5_vl", noise(it, it), "?") for it in (60, 12)]
+    asked = [
+        request(number, it.prompt, images=it.images, logprobs=0) for number, it in enumerate(cases)
+    ]
+    with cpu_engine(qwen) as engine:
+        alone = [run(engine, [it])[0] for it in asked]
+    with cpu_engine(qwen) as engine:
+        monkeypatch.setattr("paceline.engine.engine.STEP_SECONDS", 0)
+        for it in asked:
+            engine.scheduler.add(Sequence(it, sights=engine.sights))
+        reports = []
+        while engine.has_work:
+            reports.append(engine.step())
+    assert [it.rows for report in reports for it in report.encoded] == [9, 225]
+    for expected in alone:
+        outputs = [it for report in reports for it in report.outputs if it.id == expected.id]
+        assert [score for it in outputs for score in it.logprobs] == expected.logprobs
+
+
+def test_the_image_processors_settings_can_be_overridden(qwen):
+    def tokens(**settings):
+        images = TextSide(qwen, None, EngineOptions(image_settings=settings)).images
+        (picture,) = images.examine([ImageFile(tiny_vision.saved(noise(60, 60)), False)], b"")
+        return picture.outline.tokens
+
+    assert (tokens(), tokens(max_pixels=400)) == (225, 25)
+    with pytest.raises(StartupError, match="can't set max_pixel "):
+        tokens(max_pixel=400)
+
+
 def test_a_cancelled_image_is_dropped_halfway_and_a_bad_one_fails_alone(qwen, monkeypatch):
     monkeypatch.setattr("paceline.engine.engine.STEP_SECONDS", 0)
     case, other = (tiny_case(qwen, "qwen2_5_vl", noise(60, 60, it), "?") for it in range(2))
@@ -115,7 +151,13 @@ def test_a_folder_in_the_published_layout(qwen, tmp_path):
     rope = config.pop("rope_parameters")
     config["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}
     (folder / "config.json").write_text(json.dumps(config | {"rope_theta": rope["rope_theta"]}))
+    template = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    (folder / "chat_template.jinja").write_text("{{ 'Text alone: ' + messages[0].content }}")
     for path in folder.glob("*.json"):
         path.write_text(path.read_text(), "utf-8-sig")
+    assert IMAGE in TextSide(folder, None).template.render(
+        [{"role": "user", "content": IMAGE}], [], {}
+    )
     with cpu_engine(folder) as engine:
         assert_matches(dataclasses.replace(case, folder=folder), engine)

@@ -47,6 +47,10 @@ def save_tokenizer(folder, words=WORDS, template=TEMPLATE, added=(), **named):
 
 
 def build(family, **settings):
+    return transformers.AutoModelForCausalLM.from_config(configure(family, **settings))
+
+
+def configure(family, **settings):
     defaults = {
         "vocab_size": VOCABULARY,
         "hidden_size": 64,
@@ -58,8 +62,7 @@ def build(family, **settings):
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
-    config = transformers.AutoConfig.for_model(family, **defaults | settings)
-    return transformers.AutoModelForCausalLM.from_config(config)
+    return transformers.AutoConfig.for_model(family, **defaults | settings)
 
 
 def save_random(folder, family="llama", dtype=torch.float32, shard="1GB", seed=0, **settings):
@@ -73,7 +76,7 @@ def randomized(model):
     for name, weight in model.named_parameters():  # the library starts biases and norms flat
         fan_in = weight[0].numel() if weight.dim() > 3 else weight.shape[-1]
         spread = fan_in**-0.5 * 1.5 if weight.dim() > 1 else 0.3
-        weight.data.normal_("norm" in name, spread)
+        weight.data.normal_(weight.dim() == 1 and name.endswith("weight"), spread)
     for name, buffer in model.named_buffers():
         if name.endswith("correction_bias"):
             buffer.normal_(0, 0.2)

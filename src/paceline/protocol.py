@@ -1,7 +1,7 @@
 """The typed messages between processes, and how they are framed."""
 
 import struct
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
@@ -16,6 +16,8 @@ Place: TypeAlias = tuple[int, int]  # in a pool: a block, and the generation of 
 Span: TypeAlias = tuple[int, int]  # a start and a stop
 
 MAX_CHUNK = 576  # the most prompt tokens in a step
+MAX_ADAPTERS = 1024
+MAX_ADAPTER_RANK = 512
 HEARTBEAT_SECONDS = 0.5
 LOOPBACK = "127.0.0.1"
 DISK = "disk"  # as the source of a pull
@@ -51,6 +53,7 @@ class EngineOptions(msgspec.Struct, frozen=True):
     max_num_seqs: int = 256
     kv_cache_bytes: int | None = None
     trust_remote_code: bool = False
+    image_settings: dict[str, Any] = {}  # over those of preprocessor_config.json
     role: Role = "both"
     shape: Shape = Shape()
     rank: int = 0
@@ -105,6 +108,14 @@ class ThinkingLimit(msgspec.Struct, frozen=True):
     closing_tokens: tuple[int, ...]
 
 
+class Reading(msgspec.Struct, frozen=True):
+    """For a model that makes one vector of a text, and no tokens."""
+
+    every_row: bool  # is pooled, and not just the last. No cache hit can give those
+    is_mutual: bool  # all tokens see each other, so the text takes one step and is not cached
+    second_text: int | None = None  # of a pair: the position at which it begins
+
+
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     max_tokens: int
     seed: int = 0
@@ -122,6 +133,7 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     prompt_logprobs: int | None = None
     grammar: str | None = None  # llguidance's, for the whole output
     thinking_limit: ThinkingLimit | None = None
+    reading: Reading | None = None
 
 
 class Embeddings(msgspec.Struct, frozen=True, array_like=True):
@@ -176,6 +188,27 @@ class Notice(Message):
     value: bytes
 
 
+class Tensor(msgspec.Struct, frozen=True, array_like=True):
+    dtype: str  # as safetensors names it
+    shape: tuple[int, int]
+    data: bytes
+
+
+class Factors(msgspec.Struct, frozen=True, array_like=True):
+    """They add `scale * up @ down` to a linear layer's weights."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+
+
+class SetAdapter(Message):
+    """With no modules, it empties the slot."""
+
+    slot: int
+    modules: dict[str, Factors]
+
+
 class Fetch(Message):
     """Bring these blocks here and lease them to a request, which will be submitted later."""
 
@@ -202,6 +235,7 @@ class Submit(Message):
     alone: bool = False  # until its next token, put nothing else in its steps
     images: tuple[Image, ...] = ()
     embeddings: list[Embeddings] = []  # as many as the gateway has, and expects to be needed
+    adapter: int = 0  # its slot
 
 
 class Cancel(Message):
@@ -241,6 +275,10 @@ class Facts(msgspec.Struct, frozen=True):
     blocks: int
     kv_cache_bytes: int
     windows: list[int | None]  # by layer group
+    largest_chunk: int = MAX_CHUNK
+    adaptable: dict[str, tuple[int, ...]] = {}  # the shapes of linear layers, by module
+    reading: Reading | None = None
+    vector_size: int = 0
 
 
 class Ready(Message):
@@ -267,6 +305,7 @@ class Output(msgspec.Struct, array_like=True):
     finish: Finish | None = None
     error: str | None = None
     error_status: int = 500
+    vector: bytes = b""  # in fp32
 
 
 class Status(msgspec.Struct, array_like=True):
@@ -326,9 +365,9 @@ class Copied(Message):
     whole: list[bool]
 
 
-ToReplica: TypeAlias = Load | Notice | Fetch | Submit | Cancel | Forget
+ToReplica: TypeAlias = Load | Notice | SetAdapter | Fetch | Submit | Cancel | Forget
 FromReplica: TypeAlias = Heartbeat | Notice | Trial | Loading | Failed | Ready | Report
-ToFollower: TypeAlias = Step | Copy | Forget
+ToFollower: TypeAlias = Step | SetAdapter | Copy | Forget
 
 _encoder = msgspec.msgpack.Encoder()
 decode_from_replica = msgspec.msgpack.Decoder(FromReplica).decode

@@ -15,12 +15,17 @@ from paceline.errors import RequestError, StartupError
 
 ANONYMOUS = ""
 _OPEN_PATHS = frozenset({"/health", "/live", "/docs", "/openapi.json"})
+_ADMIN_PATHS = frozenset({"/v1/load_lora_adapter", "/v1/unload_lora_adapter"})
 
 
 class Access:
-    def __init__(self, keys: Iterable[str], allowed_origins: Iterable[str]) -> None:
+    def __init__(
+        self, keys: Iterable[str], admin_key: str | None, allowed_origins: Iterable[str]
+    ) -> None:
+        """`keys` include the admin's."""
         # Looking up digests, not keys, leaves nothing to learn from the time that it takes.
         self._tenants = {_tenant(key.encode()) for key in keys}
+        self._admin = admin_key and _tenant(admin_key.encode())
         self.allowed_origins = list(allowed_origins)
 
     @property
@@ -37,6 +42,8 @@ class Access:
         scheme, _, key = headers.get("authorization", "").partition(" ")
         for given in (key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
             if (tenant := _tenant(given.strip().encode("latin-1"))) in self._tenants:
+                if path in _ADMIN_PATHS and tenant != self._admin:
+                    raise RequestError("this route needs the key of --admin-key", status=403)
                 return tenant
         message = "a valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
         raise RequestError(message, status=401, code="invalid_api_key")

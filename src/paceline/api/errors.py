@@ -1,6 +1,7 @@
 """Every error, in the shape of the protocol that was called."""
 
 import json
+from itertools import groupby
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -22,6 +23,10 @@ _HEADERS = {
     503: {"Retry-After": "2"},
 }
 _MAX_MESSAGE = 1000  # a message may quote the request
+
+
+def hung_up() -> RequestError:
+    return RequestError("the client hung up", status=499)
 
 
 def openai_error(error: RequestError) -> Json:
@@ -91,7 +96,7 @@ def _explain(problem: dict[str, Any]) -> RequestError:
         return RequestError(f"the body must be a JSON object: {problem['msg']}")
     if path[0] == "prompt":  # the rest is a place in its normal form, not in the request
         path = path[:1]
-    field = ".".join(map(str, path))
+    field = ".".join(str(it) for it, _ in groupby(path))  # a union's tag may be its field's name
     if problem["type"] == "extra_forbidden":
         return RequestError(f"{field} is not supported", code="unsupported_parameter", param=field)
     given = f", not {problem['input']!r}" if problem["type"] == "literal_error" else ""

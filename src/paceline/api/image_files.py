@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+from urllib.parse import unquote
 
 from fastapi import Request
 
@@ -59,4 +60,4 @@ def _decode(url: str) -> bytes:
     header, _, payload = url.partition(",")
     if not header.lower().endswith(";base64"):
         raise ValueError("a data URL must be in base64")
-    return base64.urlsafe_b64decode(payload + "==")  # which takes either alphabet
+    return base64.urlsafe_b64decode(unquote(payload) + "==")  # which takes either alphabet

@@ -43,7 +43,7 @@ class Job:
         self._prompts, self._choices = prompts, choices
         self._prompt_tokens = sum(len(prompt.chain.tokens) for prompt in prompts)
         self.records = [
-            Record(prompt.chain, prompt.sampling, choice, tenant, self)
+            Record(prompt.chain, prompt.sampling, choice, tenant, self, model.adapter)
             for prompt in prompts
             for choice in range(choices)
         ]

@@ -22,17 +22,21 @@ from paceline.chat.markup import Markup
 from paceline.cluster.record import TokenChain
 from paceline.errors import RequestError
 
+_ROUTES = {"generate": "chat and completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
 _MAX_GRAMMAR_COPIES_BYTES = 64 << 20  # each choice's replica is sent the grammar
 _MAX_IMAGE_COPIES_BYTES = 256 << 20
 
 
-def find_model(request: Request, name: str | None) -> ServedModel:
-    return request.app.state.catalog.find(name)
+def find_model(request: Request, name: str | None, task: str | None = None) -> ServedModel:
+    model = request.app.state.catalog.find(name)
+    if task and model.task != task:
+        raise RequestError(f"{model.name} is a model for {_ROUTES[model.task]}", param="model")
+    return model
 
 
 async def chat_job(request: Request, body: ChatRequest, clamp: bool = False) -> Job:
     """With `clamp`, `max_tokens` is lowered to what the context has room for."""
-    model = find_model(request, body.model)
+    model = find_model(request, body.model, "generate")
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
     files = await image_files(request, model, body.messages)
@@ -70,13 +74,18 @@ async def chat_tokens(
     files, root = await image_files(request, model, messages), model.root(request.scope["tenant"])
 
     def encode() -> "array[int]":
-        return model.chat_tokens(model.render(messages, options), files, root, add_special_tokens)
+        return model.unlimited_tokens(
+            model.render(messages, options), files, root, add_special_tokens
+        )
 
     return await off_loop(request, model.deployment.quota, 1, encode, "image" if files else None)
 
 
 async def completion_job(request: Request, body: CompletionRequest) -> Job:
-    model, echoed = find_model(request, body.model), body.logprobs if body.echo else None
+    model, echoed = (
+        find_model(request, body.model, "generate"),
+        body.logprobs if body.echo else None,
+    )
 
     def prepare_one(prompt: str | list[int], grammar: str | None) -> Prompt:
         tokens = model.prompt_tokens(prompt, body.add_special_tokens, "prompt")

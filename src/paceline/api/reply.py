@@ -9,13 +9,13 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from paceline.api.errors import hung_up
 from paceline.api.job import Job
 from paceline.chat.answer import Delta
 from paceline.chat.tool_formats import Json
 from paceline.errors import RequestError
 
 KEEP_ALIVE_SECONDS = 5.0
-_HUNG_UP = 499
 _QUICK_LOGPROBS = 128
 Spelled = TypeVar("Spelled")
 # JSON allows these as they are, but some clients split a stream's lines at them.
@@ -47,7 +47,7 @@ class Reply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         def abort(_: object) -> None:
-            self._job.abort(RequestError("the client hung up", status=_HUNG_UP))
+            self._job.abort(hung_up())
 
         self._job.start()
         # The body has been read, so the only message left to come is the disconnection.

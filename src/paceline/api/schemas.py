@@ -36,7 +36,7 @@ def _listed(value: object) -> list[Any]:
     return [value] if isinstance(value, str) else value
 
 
-def _as_prompts(prompt: object) -> object:
+def as_prompts(prompt: object) -> object:
     is_tokens = isinstance(prompt, list) and (not prompt or isinstance(prompt[0], int))
     return [prompt] if is_tokens else _listed(prompt)
 
@@ -205,7 +205,7 @@ class CompletionRequest(Generation):
         list[Prompt],
         Field(min_length=1, max_length=MAX_PROMPTS),
         BeforeValidator(
-            _as_prompts, json_schema_input_type=str | list[int] | list[str] | list[list[int]]
+            as_prompts, json_schema_input_type=str | list[int] | list[str] | list[list[int]]
         ),
     ]
     echo: bool = False

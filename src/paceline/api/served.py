@@ -1,11 +1,12 @@
 """A model that can answer: its text side, its limits and its defaults."""
 
+import copy
 import secrets
 import time
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import ValidationError
 
@@ -20,12 +21,15 @@ from paceline.cluster.record import TokenChain
 from paceline.errors import RequestError, StartupError
 from paceline.kv.keys import chain_root
 from paceline.models.folder import needs_own_code, read_config, read_generation_config
+from paceline.models.peft import Adapter
+from paceline.models.pooling import read_pooling
 from paceline.models.vision.families import VISION_FAMILIES
-from paceline.protocol import Lexicon, Sampling
+from paceline.protocol import EngineOptions, Lexicon, Sampling
 
 _DEFAULTED = {"temperature", "top_p", "top_k", "min_p"} | {
     f"{kind}_penalty" for kind in ("presence", "frequency", "repetition")
 }
+_PLAIN = EngineOptions()
 MAX_TEXT_LENGTH = 4 << 20  # characters in one text to tokenize
 
 
@@ -33,12 +37,14 @@ class TextSide:
     """What the gateway reads from a model's folder."""
 
     def __init__(
-        self, folder: Path, chat_template: str | None, trust_remote_code: bool = False
+        self, folder: Path, chat_template: str | None, options: EngineOptions = _PLAIN
     ) -> None:
-        config = read_config(folder)
-        self.tokenizer = Tokenizer(folder, needs_own_code(config, trust_remote_code))
+        config, self.pooling = read_config(folder), read_pooling(folder)
+        self.tokenizer = Tokenizer(folder, needs_own_code(folder, options.trust_remote_code))
         sees = config["model_type"] in VISION_FAMILIES
-        self.images = ImageSide(folder, self.tokenizer) if sees else None
+        if options.image_settings and not sees:
+            raise StartupError("--mm-processor-kwargs is for vision models")
+        self.images = ImageSide(folder, self.tokenizer, options.image_settings) if sees else None
         marker = self.images.family.marker if self.images else None
         self.template = ChatTemplate(self.tokenizer, folder, chat_template, marker)
         settings = read_generation_config(folder)
@@ -70,6 +76,9 @@ class ServedModel:
         self.name, self.deployment, self.created = deployment.name, deployment, int(time.time())
         self.tokenizer, self.template, self._text = text.tokenizer, text.template, text
         self.grammars, self.images = GrammarChecker(text.lexicon), text.images
+        self.adapter: Adapter | None = None
+        self.pooling = text.pooling
+        self.task = text.pooling.task if text.pooling else "generate"
         self.context, self.vocabulary = facts.max_model_len, facts.vocabulary
         self.end_tokens = [token for token in text.lexicon.end_tokens if token < self.vocabulary]
 
@@ -93,20 +102,24 @@ class ServedModel:
         for picture in self.images.examine(files, root):
             pictures.append(picture)
             if (fewest := sum(it.outline.tokens for it in pictures)) > self.context:
-                raise self._too_long(f"the images have at least {fewest} tokens", "messages")
+                raise self.too_long(f"the images have at least {fewest} tokens", "messages")
         text = self.images.spell(prompt, pictures)
         tokens = self.prompt_tokens(text, add_special_tokens, "messages")
         return TokenChain(root, tokens, self.images.locate(prompt, pictures, tokens))
 
-    def chat_tokens(
+    def unlimited_tokens(
         self, prompt: str, files: Sequence[ImageFile], root: bytes, add_special_tokens: bool
     ) -> "array[int]":
-        """However many they are."""
+        """Those of `chat_chain`, even if the context has no room for them."""
         if self.images and files:
             prompt = self.images.spell(prompt, list(self.images.examine(files, root)))
         return self.encode(prompt, add_special_tokens, "messages")
 
     def encode(self, text: str, add_special_tokens: bool, param: str) -> "array[int]":
+        self.check_text(text, param)
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def check_text(self, text: str, param: str) -> None:
         if len(text) > MAX_TEXT_LENGTH:
             message = f"the text has {len(text)} characters; the limit is {MAX_TEXT_LENGTH}"
             raise RequestError(message, param=param)
@@ -116,7 +129,6 @@ class ServedModel:
             raise RequestError(
                 f"the text is not valid Unicode: {error.args[-1]}", param=param
             ) from error
-        return self.tokenizer.encode(text, add_special_tokens)
 
     def prompt_tokens(
         self, prompt: str | Sequence[int], add_special_tokens: bool, param: str
@@ -124,17 +136,23 @@ class ServedModel:
         """This can take seconds, so it belongs on a thread."""
         if isinstance(prompt, str):
             if (fewest := len(prompt) // self.tokenizer.longest_token) > self.context:
-                raise self._too_long(f"the prompt has at least {fewest} tokens", param)
+                raise self.too_long(f"the prompt has at least {fewest} tokens", param)
             prompt = self.encode(prompt, add_special_tokens, param)
         if not prompt:
             raise RequestError("the prompt is empty", param=param)
         if len(prompt) > self.context:
-            raise self._too_long(f"the prompt has {len(prompt)} tokens", param)
+            raise self.too_long(f"the prompt has {len(prompt)} tokens", param)
         self.tokenizer.check_tokens(prompt, self.vocabulary, param)
         return array("i", prompt)
 
     def root(self, tenant: str, salt: str | None = None) -> bytes:
-        return chain_root(self.deployment.facts.fingerprint, tenant, salt)
+        adapter = self.adapter.key if self.adapter else None
+        return chain_root(self.deployment.facts.fingerprint, tenant, salt, adapter)
+
+    def adapted(self, name: str, adapter: Adapter) -> Self:
+        variant = copy.copy(self)
+        variant.name, variant.adapter, variant.created = name, adapter, int(time.time())
+        return variant
 
     def sampling(
         self, body: Generation, prompt_length: int, clamp: bool = False, **extras: Any
@@ -145,7 +163,7 @@ class ServedModel:
         max_tokens = min([*caps, room] if clamp else caps, default=room)
         if prompt_length + max_tokens > self.context:
             asked = f"the prompt has {prompt_length} tokens and the answer may take {max_tokens}"
-            raise self._too_long(asked, "max_tokens" if caps else None)
+            raise self.too_long(asked, "max_tokens" if caps else None)
         if body.min_tokens > max_tokens:
             message = f"min_tokens is {body.min_tokens}, but the answer may take only {max_tokens}"
             raise RequestError(message, param="min_tokens")
@@ -161,25 +179,9 @@ class ServedModel:
             **self._text.defaults | _sampling_fields(body) | extras,
         )
 
-    def _too_long(self, size: str, param: str | None) -> RequestError:
+    def too_long(self, size: str, param: str | None) -> RequestError:
         message = f"this model's maximum context length is {self.context} tokens, but {size}"
         return RequestError(message, code="context_length_exceeded", param=param)
-
-
-class Catalog:
-    """The server's deployment, and its model from the moment that it can answer."""
-
-    def __init__(self, deployment: Deployment) -> None:
-        self.deployment = deployment
-        self.model: ServedModel | None = None
-
-    def find(self, name: str | None) -> ServedModel:
-        if name and name != self.deployment.name:
-            message = f"the model {name!r} is not served here; {self.deployment.name!r} is"
-            raise RequestError(message, status=404, code="model_not_found", param="model")
-        if not self.model:
-            raise RequestError("the model is still loading", status=503, code="model_loading")
-        return self.model
 
 
 def _sampling_fields(body: Generation) -> dict[str, Any]:

@@ -27,7 +27,7 @@ async def health(request: Request) -> dict[str, str]:
 
 @router.get("/v1/models")
 async def models(request: Request) -> dict[str, Any]:
-    return {"object": "list", "data": [_describe(request.app.state.catalog.find(None))]}
+    return {"object": "list", "data": list(map(_describe, request.app.state.catalog.listed()))}
 
 
 @router.get("/v1/models/{name:path}")
@@ -53,4 +53,5 @@ def _describe(served: ServedModel) -> dict[str, Any]:
         "created": served.created,
         "owned_by": "paceline",
         "max_model_len": served.context,
+        "parent": served.deployment.name if served.adapter else None,
     }

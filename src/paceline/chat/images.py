@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from cachetools import LRUCache, cached
@@ -14,7 +14,7 @@ from paceline.chat.template import IMAGE
 from paceline.chat.tokenizer import Tokenizer
 from paceline.errors import RequestError, StartupError, one_line
 from paceline.kv.keys import digest
-from paceline.models.vision.pixels import open_image, read_pixels
+from paceline.models.vision.pixels import open_image, read_size
 from paceline.models.vision.processor import Outline, Processor
 from paceline.protocol import Image
 
@@ -36,8 +36,8 @@ class Picture(NamedTuple):
 
 
 class ImageSide:
-    def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        self._processor = Processor(folder)
+    def __init__(self, folder: Path, tokenizer: Tokenizer, overrides: dict[str, Any]) -> None:
+        self._processor, self._decoding = Processor(folder, overrides), threading.Semaphore(2)
         self.family = family = self._processor.family
         if family.placeholder not in tokenizer.added_tokens:
             raise StartupError(f"the tokenizer in {folder} lacks the token {family.placeholder}")
@@ -83,7 +83,8 @@ class ImageSide:
         return tuple(images)
 
     def _decode(self, key: bytes, file: ImageFile) -> Outline:
-        return self._processor.outline(read_pixels(*file))
+        with self._decoding:  # the largest takes half a gigabyte
+            return self._processor.outline(read_size(*file))
 
 
 @contextmanager

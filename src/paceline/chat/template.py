@@ -28,7 +28,9 @@ class ChatTemplate:
     ) -> None:
         """`override` is a file's path, or a template itself."""
         self._apply = tokenizer.library.apply_chat_template
-        sources = _find_sources(tokenizer.library.chat_template, folder, override)
+        sources = _find_sources(
+            tokenizer.library.chat_template, folder, override, bool(image_marker)
+        )
         if image_marker:
             sources = {name: it.replace(image_marker, IMAGE) for name, it in sources.items()}
         specials = tokenizer.library.special_tokens_map.items()
@@ -124,10 +126,11 @@ def _as_parts(content: str) -> list[Json]:
 
 
 def _find_sources(
-    own: str | dict[str, str] | None, folder: Path, override: str | None
+    own: str | dict[str, str] | None, folder: Path, override: str | None, sees: bool
 ) -> dict[str, str]:
     if override is not None:
         own = override if "{{" in override or "{%" in override else read_text(Path(override))
-    if own is None and (path := folder / "chat_template.json").exists():
+    # That file is the processor's. A vision model's tokenizer may have one for text alone.
+    elif (own is None or sees) and (path := folder / "chat_template.json").exists():
         own = read_json(path).get("chat_template")
     return own if isinstance(own, dict) else {} if own is None else {"default": own}

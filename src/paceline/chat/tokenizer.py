@@ -5,7 +5,7 @@ import re
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from paceline.errors import RequestError, StartupError
 from paceline.models.folder import VOCABULARIES, library_folder
@@ -30,6 +30,26 @@ _BYTE_OF = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
 }
 
 
+class Frame(NamedTuple):
+    gaps: list[list[int]]  # before, between and after the texts
+    second_type: int | None  # plus the first text's length: where tokens of the second type begin
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.gaps))
+
+    def around(self, texts: Sequence[list[int]], limit: int) -> tuple[list[int], int | None]:
+        """The tokens, and where the second type begins. The longer text is cut first."""
+        room, lengths = limit - self.size, list(map(len, texts))
+        for done, index in enumerate(sorted(range(len(texts)), key=lengths.__getitem__)):
+            lengths[index] = min(lengths[index], room // (len(texts) - done))
+            room -= lengths[index]
+        tokens = list(self.gaps[0])
+        for text, length, gap in zip(texts, lengths, self.gaps[1:], strict=True):
+            tokens += text[:length] + gap
+        return tokens, None if self.second_type is None else self.second_type + lengths[0]
+
+
 class Tokenizer:
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         self.library = _load(folder, trust_remote_code)
@@ -52,6 +72,24 @@ class Tokenizer:
         # Of the library's calls, only those for batches release the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return array("i", encoding.ids)
+
+    def encode_bare(self, texts: list[str]) -> list[list[int]]:
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [it.ids for it in encodings]
+
+    def frame(self, texts: int) -> Frame:
+        """The special tokens around one text or a pair, as seen on a trial."""
+        trial = self._backend.encode(*["a"] * texts)
+        gaps: list[list[int]] = [[] for _ in range(texts + 1)]
+        seen = 0
+        for token, text in zip(trial.ids, trial.sequence_ids, strict=True):
+            if text is None:
+                gaps[seen].append(token)
+            else:
+                seen = text + 1
+        if 1 not in trial.type_ids or "token_type_ids" not in self.library.model_input_names:
+            return Frame(gaps, None)
+        return Frame(gaps, trial.type_ids.index(1) - trial.sequence_ids.count(0))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._backend.decode_batch([list(tokens)], skip_special_tokens=False)[0]
@@ -88,12 +126,14 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
     # The gateway's threads are its only parallelism: the cores belong to the replicas.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedConfig
 
     if not any((folder / name).exists() for name in VOCABULARIES):
         raise StartupError(f"{folder} has no tokenizer.json")
     with library_folder(folder, _FILES, f"can't load the tokenizer in {folder}") as clean:
-        tokenizer = AutoTokenizer.from_pretrained(clean, trust_remote_code=trust_remote_code)
+        # The code of its own configuration may import PyTorch, which the gateway can't.
+        own = {"config": PreTrainedConfig()} if trust_remote_code else {}
+        tokenizer = AutoTokenizer.from_pretrained(clean, trust_remote_code=trust_remote_code, **own)
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise StartupError("it is written in Python alone, and needs a tokenizer.json")
     return tokenizer

@@ -6,10 +6,13 @@ from typing import Annotated, Any, Literal
 import typer
 
 from paceline.cli.values import (
+    parse_adapters,
+    parse_domain,
     parse_keys,
     parse_origins,
     parse_ray_address,
     parse_roles,
+    parse_settings,
     parse_size,
 )
 from paceline.host import state_folder
@@ -33,8 +36,9 @@ def main() -> None:
     """A fast OpenAI-compatible server for open models."""
 
 
-@app.command()
+@app.command(context_settings={"allow_extra_args": True})
 def serve(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")],
     host: Annotated[str, _option("Server", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _option("Server", "0 picks a free one.", min=0, max=65535)] = 8000,
@@ -75,9 +79,16 @@ def serve(
         int, _option("Model", "The most choices in a replica's batch.", min=1, max=4096)
     ] = 256,
     chat_template: Annotated[str | None, _option("Model", "A Jinja file, or its text.")] = None,
+    lora_modules: Annotated[
+        list[str] | None,
+        _option("Model", "LoRA adapters, to serve under these names.", metavar="NAME=PATH..."),
+    ] = None,
     trust_remote_code: Annotated[
         bool, _option("Model", "Run the code in the model's folder.", "--trust-remote-code")
     ] = False,
+    mm_processor_kwargs: Annotated[
+        str, _option("Model", "JSON: settings for the image processor, such as max_pixels.")
+    ] = "{}",
     replicas: Annotated[
         int | None, _option("Layout", "Replicas that share their KV caches.", min=1, max=256)
     ] = None,
@@ -132,6 +143,8 @@ def serve(
     from paceline.cli.serve import ServerOptions, run_server  # slow, and no use to --help
     from paceline.cluster.layout import Layout
 
+    if context.args and not lora_modules:  # as in vLLM, that option alone takes several values
+        raise typer.BadParameter(f"unexpected argument {context.args[0]!r}")
     if ssl_keyfile and not ssl_certfile:
         raise typer.BadParameter("--ssl-keyfile needs --ssl-certfile")
     if kv_disk_size and not kv_disk:
@@ -143,6 +156,7 @@ def serve(
         max_num_seqs=max_num_seqs,
         kv_cache_bytes=kv_cache_size,
         trust_remote_code=trust_remote_code,
+        image_settings=parse_settings(mm_processor_kwargs),
     )
     if not prefill and any([prefill_tp, prefill_pp, decode_tp, decode_pp]):
         raise typer.BadParameter("a role's own -tp or -pp needs --prefill and --decode")
@@ -166,13 +180,15 @@ def serve(
         name=served_model_name or model,
         revision=revision,
         chat_template=chat_template,
+        adapters=parse_adapters([*(lora_modules or []), *context.args]),
         engine=engine,
         layout=layout,
         host=host,
         port=port,
         keys=parse_keys([*(api_key or []), *([] if admin_key is None else [admin_key])]),
+        admin_key=admin_key and admin_key.strip(),
         allowed_origins=parse_origins(allowed_origins or []),
-        media_domains=frozenset(it.lower() for it in allowed_media_domains or []),
+        media_domains=frozenset(map(parse_domain, allowed_media_domains or [])),
         certificate=ssl_certfile,
         private_key=ssl_keyfile,
         state_folder=state_dir or state_folder(port),

@@ -11,13 +11,13 @@ import socket
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import uvloop
 
 from paceline.api.access import Access, is_loopback, stored_key
 from paceline.api.app import create_app
-from paceline.api.served import Catalog, ServedModel, TextSide
+from paceline.api.catalog import Catalog, fetch_adapter
+from paceline.api.served import ServedModel, TextSide
 from paceline.api.server import HttpServer, listen
 from paceline.cli.progress import LoadProgress
 from paceline.cluster.deployment import Deployment
@@ -26,9 +26,9 @@ from paceline.cluster.launchers.local import LocalLauncher
 from paceline.cluster.layout import Layout
 from paceline.cluster.quota import Quota
 from paceline.cluster.tasks import run_together
-from paceline.errors import StartupError
+from paceline.errors import StartupError, explained
 from paceline.host import format_size
-from paceline.models.folder import needs_own_code, text_settings
+from paceline.models.folder import needs_own_code, read_config, text_settings
 from paceline.models.hub import locate
 from paceline.models.sharding import require_divisible
 from paceline.protocol import EngineOptions, Facts
@@ -43,11 +43,13 @@ class ServerOptions:
     name: str
     revision: str | None
     chat_template: str | None
+    adapters: dict[str, str]  # folders or Hugging Face names
     engine: EngineOptions
     layout: Layout
     host: str
     port: int
     keys: list[str]
+    admin_key: str | None
     allowed_origins: list[str]
     media_domains: frozenset[str]
     certificate: Path | None
@@ -79,12 +81,12 @@ async def _serve(options: ServerOptions) -> None:
     stop_now = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop_now.set)
     listener = listen(options.host, options.port)
-    access = Access(_keys(options, listener), options.allowed_origins)
+    access = Access(_keys(options, listener), options.admin_key, options.allowed_origins)
     quota = Quota(options.max_queued, access.tenants)
     launcher = _launcher(options)
     deployment = Deployment(options.name, options.engine, options.layout, launcher, quota)
     try:
-        catalog = Catalog(deployment)
+        catalog = Catalog(deployment, options.model)
         app = create_app(catalog, access, options.media_domains)
         server = HttpServer(app, options.certificate, options.private_key)
         await _run_until_stopped(server, listener, catalog, options, stop_now)
@@ -123,23 +125,27 @@ async def _run_model(catalog: Catalog, options: ServerOptions, port: int) -> Non
     deployment = catalog.deployment
     await deployment.launcher.open()
 
-    def check(config: dict[str, Any]) -> None:
-        needs_own_code(config, options.engine.trust_remote_code)
+    adapters = {name: await fetch_adapter(path) for name, path in options.adapters.items()}
+
+    def check(folder: Path) -> None:
+        needs_own_code(folder, options.engine.trust_remote_code)
         for _, shape in options.layout.replicas:
-            require_divisible(text_settings(config), shape)
+            require_divisible(text_settings(read_config(folder)), shape)
 
     held = _least_held(options) if deployment.launcher.is_local else 0
     folder = await asyncio.to_thread(locate, options.model, options.revision, held, check)
-    text = await asyncio.to_thread(
-        TextSide, folder, options.chat_template, options.engine.trust_remote_code
-    )
+    text = await asyncio.to_thread(TextSide, folder, options.chat_template, options.engine)
     with (progress := LoadProgress()):
         deployment.on_progress = progress.show
 
         async def announce() -> None:
             await deployment.loaded.wait()
             progress.stop()
-            catalog.model = ServedModel(text, deployment)
+            model = ServedModel(text, deployment)
+            for name in list(adapters):
+                with explained(f"the adapter {name} can't be used"):
+                    catalog.add_adapter(model, name, adapters.pop(name), replaces=False)
+            catalog.model = model
             gc.freeze()
             _log_serving(options, port, deployment.facts)
 

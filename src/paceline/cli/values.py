@@ -2,9 +2,12 @@
 
 import json
 import re
+from typing import Any
 
+import msgspec
 import typer
 from pydantic import ByteSize, TypeAdapter, ValidationError
+from yarl import URL
 
 from paceline.protocol import Role
 
@@ -57,3 +60,30 @@ def parse_keys(values: list[str]) -> list[str]:
     if not all(keys):
         raise typer.BadParameter("an API key is empty")
     return keys
+
+
+def parse_domain(text: str) -> str:
+    try:
+        return str(URL.build(scheme="http", host=text).host)
+    except ValueError as error:
+        message = f"--allowed-media-domains takes a host with no scheme or port, not {text!r}"
+        raise typer.BadParameter(message) from error
+
+
+def parse_settings(text: str) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except msgspec.DecodeError as error:
+        raise typer.BadParameter(f"--mm-processor-kwargs is no JSON object: {error}") from error
+
+
+def parse_adapters(values: list[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for value in values:
+        name, _, path = value.partition("=")
+        if not name or not path or name in adapters:
+            raise typer.BadParameter(
+                f"--lora-modules takes NAME=PATH, each name once, not {value!r}"
+            )
+        adapters[name] = path
+    return adapters

@@ -60,6 +60,10 @@ class Deployment:
         )
 
     @property
+    def replica_count(self) -> int:
+        return len(self._replicas)
+
+    @property
     def can_answer(self) -> bool:
         return any(replica.state == "ready" for replica in self._replicas)
 

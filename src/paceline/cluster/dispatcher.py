@@ -23,6 +23,7 @@ class Dispatcher:
         self, placer: Placer, quota: Quota, metrics: Metrics, clock: Callable[[], float]
     ) -> None:
         self._placer, self._quota, self._metrics, self._clock = placer, quota, metrics, clock
+        self.adapters = placer.adapters
         self._records: dict[Record, None] = {}
         self._unplaced: dict[Record, float] = {}  # for want of a member or of room: since when
         self._last_forced = 0.0
@@ -35,6 +36,12 @@ class Dispatcher:
     def submit(self, records: Sequence[Record]) -> None:
         """Start all the choices of one request, or none."""
         self._quota.take(records[0].tenant, len(records))
+        try:
+            for adapter in filter(None, (record.adapter for record in records)):
+                self.adapters.hold(adapter)  # only the first can fail
+        except RequestError:
+            self._quota.give_back(records[0].tenant, len(records))
+            raise
         for record in records:
             self._records[record] = None
             self._place(record)
@@ -54,6 +61,7 @@ class Dispatcher:
     def join(self, member: Member) -> None:
         self._placer.members.append(member)
         self._placer.directory.join(member)
+        self.adapters.supply(member)
         self._place_waiting()
 
     def leave(self, member: Member) -> None:
@@ -167,4 +175,6 @@ class Dispatcher:
         self._unplaced.pop(record, None)
         self._placer.withdraw(record)
         self._quota.give_back(record.tenant)
+        if record.adapter:
+            self.adapters.release(record.adapter)
         self._metrics.note_end(record, reason)

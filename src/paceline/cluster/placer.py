@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from paceline.cluster.adapters import LiveAdapters
 from paceline.cluster.directory import Directory
 from paceline.cluster.embeddings import EmbeddingCache
 from paceline.cluster.member import Attempt, Member
@@ -31,6 +32,7 @@ class Placer:
         self.directory, self.embeddings = Directory(), EmbeddingCache()
         self._router = Router(routing, self.directory)
         self.members: list[Member] = []
+        self.adapters = LiveAdapters(self.members)
         self.attempts: dict[Record, list[Attempt]] = {}  # any prefill, and then the answer
         self._waiting: dict[Attempt, None] = {}
 
@@ -43,7 +45,8 @@ class Placer:
         chain = record.prompt.followed_by(record.output)
         keys, length = chain.keys, len(chain.tokens)
         scores_prompt = record.sampling.prompt_logprobs is not None and not record.output
-        limit = 0 if scores_prompt else (length - 1) // BLOCK_TOKENS
+        pools_prompt = record.sampling.reading and record.sampling.reading.every_row
+        limit = 0 if scores_prompt or pools_prompt else (length - 1) // BLOCK_TOKENS
         stored, point = self._look_up(keys, limit, may_follow=not record.is_suspect)
         final_length = length + min(record.sampling.max_tokens, _EXPECTED_OUTPUT_TOKENS)
         new_blocks = peak_blocks(self._windows, final_length - point * BLOCK_TOKENS, 0)
@@ -190,6 +193,7 @@ class Placer:
                 record.tenant,
                 lease=attempt.prefill_only,
                 alone=record.is_suspect,
+                adapter=self.adapters.slot_of(record.adapter),
                 images=chain.images,
                 embeddings=self.embeddings.needed(chain.images, attempt.ready * BLOCK_TOKENS),
             )

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from paceline.errors import RequestError
 from paceline.kv.keys import extend_keys
+from paceline.models.peft import Adapter
 from paceline.protocol import Image, Output, Sampling
 
 _STRIKES_BEFORE_TRIAL = 2
@@ -46,6 +47,7 @@ class Record:
     choice: int
     tenant: str
     listener: Listener
+    adapter: Adapter | None = None
     output: "array[int]" = field(default_factory=lambda: array("i"))
     replica: str | None = None  # where the answer began
     found_tokens: int | None = None  # that others had or were computing when it was first placed

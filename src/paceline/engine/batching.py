@@ -4,6 +4,7 @@ from array import array
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from paceline.engine.scheduler import Plan
 from paceline.engine.sequence import Sequence
@@ -15,8 +16,8 @@ def flatten(plan: Plan, touched_blocks: int) -> tuple[Step, dict[Sequence, range
     """For the plan just scheduled: its step, and each sequence's rows of that step's logits."""
     tokens, positions, output_rows = array("i"), array("i"), array("i")
     span_starts, table_starts, owned = array("i", [0]), array("i", [0]), {}
-    # Side by side, streams with a common prefix can have it read once.
-    ordered = sorted(plan, key=lambda it: (plan[it] > 1, it.tables[0].tobytes()))
+    # Side by side, streams with a common adapter or prefix can have it read once.
+    ordered = sorted(plan, key=lambda it: (plan[it] > 1, it.adapter, it.tables[0].tobytes()))
     for sequence in ordered:
         stop = sequence.planned
         start = stop - plan[sequence]
@@ -36,10 +37,24 @@ def flatten(plan: Plan, touched_blocks: int) -> tuple[Step, dict[Sequence, range
         "table_starts": table_starts[:-1].tobytes(),
         "output_rows": output_rows.tobytes(),
     }
-    step = Step(arrays, touched_blocks)
+    step, counts = Step(arrays, touched_blocks), [plan[it] for it in ordered]
+    if any(sequence.adapter for sequence in ordered):
+        arrays["adapters"] = _by_row([it.adapter for it in ordered], counts).tobytes()
+    if ordered[0].is_mutual:
+        arrays["ends"] = _by_row(counts, counts).tobytes()
+        readings = [it.sampling.reading for it in ordered]
+        if any(seconds := [(it and it.second_text) or 0 for it in readings]):
+            seconds = [it or count for it, count in zip(seconds, counts, strict=True)]
+            arrays["types"] = (
+                (_by_row(seconds, counts) <= np.asarray(positions)).astype(np.int32).tobytes()
+            )
     if any(sequence.image_runs for sequence in ordered):
         _add_images(step, ordered, span_starts)
     return step, owned
+
+
+def _by_row(values: list[int], counts: list[int]) -> NDArray[np.int32]:
+    return np.array(values, np.int32).repeat(counts)
 
 
 def _add_images(step: Step, ordered: list[Sequence], span_starts: "array[int]") -> None:

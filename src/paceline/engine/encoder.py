@@ -69,18 +69,19 @@ class _Job:
 
 
 class ImageEncoder:
-    """Images go in the order in which they were first wanted."""
+    """The image that has waited longest takes turns with the smallest."""
 
     def __init__(self, tower: "Tower | None") -> None:
         self._tower = tower
         self._queue: dict[Sight, _Job | None] = {}
+        self._slices = 0
         self.wake: Callable[[], object] = lambda: None  # from any thread, once it has work to do
 
     @property
     def current(self) -> Sight | None:
         """The image that `work` would get on with."""
-        sight, job = next(iter(self._queue.items()), (None, None))
-        return sight if job and job.is_prepared else None
+        turns = self._leaders()[:: -1 if self._slices % 2 else 1]
+        return next((it for it in turns if (job := self._queue[it]) and job.is_prepared), None)
 
     def want(self, sights: Iterable[Sight]) -> None:
         """These and no others."""
@@ -89,7 +90,7 @@ class ImageEncoder:
             if job := self._queue.pop(sight):
                 job.drop()
         self._queue |= {sight: None for sight in wanted if sight not in self._queue}
-        for sight in list(self._queue)[:_PREPARED_AHEAD]:
+        for sight in [*self._leaders(), *list(self._queue)[:_PREPARED_AHEAD]]:
             assert self._tower
             self._queue[sight] = self._queue[sight] or _Job(self._tower, sight, self.wake)
 
@@ -97,7 +98,13 @@ class ImageEncoder:
         job = self._queue[sight]
         assert job
         job.work(seconds)
+        self._slices += 1
         if not job.has_ended:
             return []
         del self._queue[sight]
         return [] if sight.error else [sight.known]
+
+    def _leaders(self) -> list[Sight]:
+        if not self._queue:
+            return []
+        return [next(iter(self._queue)), min(self._queue, key=lambda it: it.image.rows_from(0))]

@@ -5,6 +5,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from paceline.engine.batching import flatten
@@ -35,7 +36,9 @@ class Engine:
     def __init__(self, stage: Stage, facts: Facts, options: EngineOptions) -> None:
         self.stage, self.facts = stage, facts
         pool = BlockPool(facts.blocks)
-        self.scheduler = Scheduler(pool, facts.windows, options.max_num_seqs, options.shape.pp)
+        self.scheduler = Scheduler(
+            pool, facts.windows, options.max_num_seqs, options.shape.pp, facts.largest_chunk
+        )
         self.pacer = Pacer(gentle=options.role == "decode")
         self.sights, self.encoder = Sights(), ImageEncoder(stage.tower)
         self._rows: deque[dict[Sequence, range]] = deque()  # of the logits of each step in flight
@@ -52,7 +55,8 @@ class Engine:
         """Run whatever is compiled or could fail on first use, and measure the pace."""
         for number, length in enumerate([1, min(MIN_BUDGET, self.facts.max_model_len)]):
             tokens = array("i", [0] * length).tobytes()
-            self.scheduler.add(Sequence(Submit(number, tokens, length, Sampling(max_tokens=1))))
+            sampling = Sampling(0 if self.facts.reading else 1, reading=self.facts.reading)
+            self.scheduler.add(Sequence(Submit(number, tokens, length, sampling)))
             self.step(length)
             self.pacer.tokens_per_second = length / (time.perf_counter() - self.stage.began)
 
@@ -114,7 +118,9 @@ class Engine:
         drawing: dict[Sequence, int] = {}
         for sequence, own in rows.items():
             caught_up = not sequence.uncomputed
-            if len(own) > caught_up:
+            if sequence.sampling.reading:
+                sequence.pooled_rows.append(logits[own.start : own.stop].clone())
+            elif len(own) > caught_up:
                 score_prompt(sequence, logits[own.start : own.stop - caught_up])
             if not caught_up:
                 continue
@@ -125,6 +131,8 @@ class Engine:
                 output.cached_tokens = sequence.cached_tokens or 0
             if sequence.sampling.max_tokens:
                 drawing[sequence] = own[-1]
+            elif sequence.sampling.reading:
+                self._pool(sequence, output)
             else:
                 output.finish = "length"
 
@@ -143,3 +151,12 @@ class Engine:
             if output.finish or output.error:
                 self.scheduler.remove(output.id)
         return list(outputs.values())
+
+    def _pool(self, sequence: Sequence, output: Output) -> None:
+        assert self.stage.pooler
+        first, *more = sequence.pooled_rows
+        vector = self.stage.pooler(torch.cat([first, *more]) if more else first).numpy()
+        if np.isfinite(vector).all():
+            output.vector, output.finish = vector.tobytes(), "stop"
+        else:
+            output.error = "the model's results are not finite"

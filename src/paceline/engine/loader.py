@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
 
 import torch
 
@@ -21,15 +21,15 @@ from paceline.kv.groups import LayerGroups, peak_blocks
 from paceline.kv.keys import BLOCK_TOKENS, digest
 from paceline.kv.store import BlockStore, stride_of
 from paceline.memory import anonymous_file
+from paceline.models.bert import Bert, is_bert
 from paceline.models.digests import file_digest
-from paceline.models.folder import is_native, read_config
+from paceline.models.folder import is_native, needs_own_code, read_config
+from paceline.models.model import Model
 from paceline.models.native import NativeModel
+from paceline.models.pooling import Pooling, read_pooling
 from paceline.models.sharding import shards
 from paceline.models.weights import Weights
 from paceline.protocol import MAX_CHUNK, Budget, EngineOptions, Facts
-
-if TYPE_CHECKING:
-    from paceline.models.foreign.model import ForeignModel
 
 _DEFAULT_POOL_SHARE = 0.5  # of the memory that the weights leave
 _MAX_BLOCKS = 1 << 22
@@ -53,29 +53,37 @@ def load_stage(
     """Load onto the CPU back end, unless other `ops` are given."""
     weights = Weights(folder, ties.on_progress)
     dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
-    source = _open_model(folder, weights, dtype, options)
-    model = source.architecture
-    every_shard, groups = shards(model, options.shape), LayerGroups(model.windows)
-    weight_bytes, token_bytes = (
-        it * dtype.itemsize for it in (weights.parameters, model.head_size + model.value_size)
-    )
-    parts = [groups.part(it.layers, it.kv_heads, token_bytes) for it in every_shard]
+    pooling = read_pooling(folder)
+    source = _open_model(folder, weights, dtype, options, pooling)
+    model, every_shard = source.architecture, shards(source.architecture, options.shape)
+    groups = LayerGroups([None] if source.is_mutual else model.windows)
+    weight_bytes = weights.size(dtype)
+    token_bytes = (model.head_size + model.value_size) * dtype.itemsize
+    parts = [
+        groups.part(range(1) if source.is_mutual else it.layers, it.kv_heads, token_bytes)
+        for it in every_shard
+    ]
     stride = sum(map(stride_of, parts))
     blocks = ties.least(min(_MAX_BLOCKS, _pool_bytes(options, weight_bytes) // stride))
-    context = _fit_context(options.max_model_len, source.max_positions, groups, blocks, stride)
+    longest = source.max_positions
+    if pooling and pooling.max_length and not options.max_model_len:
+        longest = min(longest, pooling.max_length)
+    context = _fit_context(options.max_model_len, longest, groups, blocks, stride)
+    chunk = max(MAX_CHUNK, context) if source.is_mutual else MAX_CHUNK
 
     store = BlockStore(anonymous_file("kv"), blocks, parts[options.rank])
     cache = KVCache(store.memory, blocks, store.stride, BLOCK_TOKENS)
     shard, shared = every_shard[options.rank], SharedWeights(ties.weights_file, weight_bytes)
     with shared as space, ThreadPoolExecutor(1) as background:
         digests = background.map(file_digest, weights.files)
-        ops = ops or _cpu_ops(dtype, options, space, ties.exchange_file)
+        ops = ops or _cpu_ops(dtype, options, chunk, space, ties.exchange_file)
         forward = source.build(shard, ops, context, cache, groups)
         tower = None if options.rank else source.tower(ops)
         identity = digest(
             list(digests),
             model,
             source.identity,
+            weights.quantization,
             str(dtype),
             BLOCK_TOKENS,
             __version__,
@@ -93,24 +101,47 @@ def load_stage(
         blocks=blocks,
         kv_cache_bytes=blocks * stride,
         windows=groups.windows,
+        largest_chunk=chunk,
+        adaptable=source.sites.shapes if source.sites else {},
+        reading=source.reading,
+        vector_size=source.pooler.size if source.pooler else 0,
     )
-    return Stage(ops, forward, store, model.hidden, ties.relay, tower), facts
+    return Stage(ops, forward, store, source, ties.relay, tower), facts
 
 
 def _open_model(
-    folder: Path, weights: Weights, dtype: torch.dtype, options: EngineOptions
-) -> "NativeModel | ForeignModel":
-    if is_native(read_config(folder)["model_type"]):
-        return NativeModel(folder, weights, options)
-    from paceline.models.foreign.model import ForeignModel  # whose libraries take seconds to load
+    folder: Path,
+    weights: Weights,
+    dtype: torch.dtype,
+    options: EngineOptions,
+    pooling: Pooling | None,
+) -> Model:
+    config = read_config(folder)
+    is_own = needs_own_code(folder, options.trust_remote_code)
+    is_causal = config.get("is_causal", True) and not config.get("use_bidirectional_attention")
+    if is_native(config["model_type"]) and not is_own and (is_causal or not pooling):
+        return NativeModel(folder, weights, options, pooling)
+    if pooling and is_bert(config) and not is_own:
+        return Bert(folder, weights, pooling)
+    # Their libraries take seconds to load.
+    from paceline.models.foreign.encoder import ForeignEncoder
+    from paceline.models.foreign.model import ForeignModel
 
-    return ForeignModel(folder, dtype, options)
+    return (
+        ForeignEncoder(folder, dtype, options, pooling)
+        if pooling
+        else ForeignModel(folder, dtype, options)
+    )
 
 
 def _cpu_ops(
-    dtype: torch.dtype, options: EngineOptions, space: WeightSpace, exchange_file: BinaryIO
+    dtype: torch.dtype,
+    options: EngineOptions,
+    chunk: int,
+    space: WeightSpace,
+    exchange_file: BinaryIO,
 ) -> CpuOps:
-    rows, tp = options.max_num_seqs + MAX_CHUNK, options.shape.tp
+    rows, tp = options.max_num_seqs + chunk, options.shape.tp
     exchange = Exchange(exchange_file, options.rank % tp, tp, rows) if tp > 1 else None
     return CpuOps(dtype, options.threads, rows, space, exchange)
 

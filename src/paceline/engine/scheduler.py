@@ -21,10 +21,15 @@ class Scheduler:
     """A step is in flight from `schedule` to `land`, and its blocks stay held that long."""
 
     def __init__(
-        self, pool: BlockPool, windows: list[Window], max_running: int, stages: int = 1
+        self,
+        pool: BlockPool,
+        windows: list[Window],
+        max_running: int,
+        stages: int = 1,
+        largest_chunk: int = MAX_CHUNK,
     ) -> None:
         self.pool, self.windows, self._max_running = pool, windows, max_running
-        self.stages = stages
+        self.stages, self._largest_chunk = stages, largest_chunk
         self.in_flight: deque[Plan] = deque()
         self.running: dict[int, Sequence] = {}  # oldest first
         self.waiting: dict[int, Sequence] = {}
@@ -75,18 +80,30 @@ class Scheduler:
             return {}
         self._trial_turn = is_trial
         if suspect and is_trial:
-            return _share([suspect], budget)
+            return self._share([suspect], budget)
         # Streams are spread over as many steps as there are stages, which keeps all of those busy.
         streams = [it for it in together if it.uncomputed == 1]
         due = [it for it in streams if it.unplanned][: -(-len(streams) // self.stages)]
         prompts = [it for it in together if it.uncomputed > 1 and it.unplanned]
-        return dict.fromkeys(due, 1) | _share(prompts, budget)
+        return dict.fromkeys(due, 1) | self._share(prompts, budget)
+
+    def _share(self, prompts: list[Sequence], budget: int) -> Plan:
+        """Tokens that see each other may take a step past its budget, up to the largest chunk."""
+        plan: Plan = {}
+        taken = 0
+        for sequence, wanted in _divide(prompts, budget).items():
+            count = sequence.whole_count(wanted)
+            if taken < budget and taken + count <= self._largest_chunk:
+                plan[sequence], taken = count, taken + count
+        return plan
 
     def _advance(self, sequence: Sequence, count: int) -> None:
         before, after = sequence.computed, sequence.computed + count
         sequence.computed = after
         for group, (window, table) in enumerate(zip(self.windows, sequence.tables, strict=True)):
-            for index in range(before // BLOCK_TOKENS, after // BLOCK_TOKENS):
+            for index in range(
+                before // BLOCK_TOKENS, min(after // BLOCK_TOKENS, len(sequence.keys))
+            ):
                 name = group, sequence.keys[index]
                 # A step in flight reads this very block, so it can't be given up for a twin.
                 if not (sequence.in_flight and name in self.pool):
@@ -181,7 +198,7 @@ class Scheduler:
         return min(unallocated, self._peak(sequence) - held)
 
 
-def _share(prompts: list[Sequence], budget: int) -> Plan:
+def _divide(prompts: list[Sequence], budget: int) -> Plan:
     if not prompts:
         return {}
     # Short prompts go first, but can't starve the oldest.
@@ -194,17 +211,7 @@ def _share(prompts: list[Sequence], budget: int) -> Plan:
         planned = plan.get(sequence, 0)
         plan[sequence] = min(sequence.unplanned, planned + left)
         left -= plan[sequence] - planned
-    return _keep_runs_whole(plan, budget)
-
-
-def _keep_runs_whole(plan: Plan, budget: int) -> Plan:
-    """An image may take a step past its budget, but never past the largest chunk."""
-    whole: Plan = {}
-    taken = 0
-    for sequence, wanted in plan.items():
-        if taken < budget and taken + (count := sequence.whole_count(wanted)) <= MAX_CHUNK:
-            whole[sequence], taken = count, taken + count
-    return whole
+    return plan
 
 
 def _unfinished_keys(sequence: Sequence) -> list[bytes]:

@@ -2,6 +2,7 @@
 
 from array import array
 from concurrent.futures import Future
+from typing import Any
 
 from paceline.engine.guide import Guide
 from paceline.engine.sights import Run, Sights, first_unseen
@@ -20,7 +21,9 @@ class Sequence:
         self.id, self.tenant, self.choice = request.id, request.tenant, request.choice
         self.sampling, self.prompt_length = request.sampling, request.prompt_length
         self.tokens = array("i", request.tokens)
-        self.alone = request.alone
+        self.alone, self.adapter = request.alone, request.adapter
+        self.is_mutual = bool(self.sampling.reading and self.sampling.reading.is_mutual)
+        self.pooled_rows: list[Any] = []  # the last layer's so far, by step
         self.computed = 0
         self.in_flight = 0  # the tokens after those, in steps that have not landed
         self.has_output = False  # here: one that was resumed has generated tokens from the start
@@ -30,7 +33,8 @@ class Sequence:
         self.tables: list[array[int]] = []
         self.root = request.root
         self.keys: list[bytes] = []
-        extend_keys(self.keys, self.root, self.tokens, self._images)
+        if not self.is_mutual:  # or else a block depends on the tokens after it
+            extend_keys(self.keys, self.root, self.tokens, self._images)
         self.awaited_key: bytes | None = None  # of a block that another sequence is computing
         self.overtaken = 0
 
@@ -62,6 +66,8 @@ class Sequence:
 
     def whole_count(self, count: int) -> int:
         """A chunk can't end among tokens that see each other: it ends before them, or after."""
+        if self.is_mutual:
+            return self.unplanned
         for run in self.image_runs:
             if run.image.is_mutual and run.start < self.planned + count < run.stop:
                 return (run.start if run.start > self.planned else run.stop) - self.planned
@@ -74,6 +80,8 @@ class Sequence:
     @property
     def first_output_position(self) -> int:
         """The first position whose logits are still wanted. No cache hit may pass it."""
+        if self.sampling.reading and self.sampling.reading.every_row:
+            return sum(map(len, self.pooled_rows))
         scored = len(self.prompt_logprobs)
         if self.sampling.prompt_logprobs is not None and scored < self.prompt_length - 1:
             return scored

@@ -16,8 +16,8 @@ class SharedWeights:
     """Whoever finds it unsealed fills it, under a lock that the system lifts if they die."""
 
     def __init__(self, file: BinaryIO, weight_bytes: int) -> None:
-        # The rest is room for padding, and takes no memory unless it is written.
-        self._memory = SharedMemory(file, 2 * weight_bytes + (64 << 20))
+        # The rest is room for padding and dequantizing, and takes no memory unless it is written.
+        self._memory = SharedMemory(file, 16 * weight_bytes + (64 << 20))
 
     def __enter__(self) -> WeightSpace:
         fcntl.lockf(self._memory.file, fcntl.LOCK_EX)

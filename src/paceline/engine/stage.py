@@ -11,7 +11,8 @@ import torch
 
 from paceline.kernels.ops import Batch, Forward, Ops
 from paceline.kv.store import BlockStore
-from paceline.protocol import Step
+from paceline.models.model import Model
+from paceline.protocol import SetAdapter, Step
 
 if TYPE_CHECKING:
     from paceline.models.vision.tower import Tower
@@ -34,12 +35,13 @@ class Stage:
         ops: Ops,
         forward: Forward,
         store: BlockStore,
-        width: int,
+        model: Model,
         relay: Relay | None,
         tower: "Tower | None",
     ) -> None:
         self.ops, self.store, self.tower = ops, store, tower
-        self._forward, self._width, self._relay = forward, width, relay
+        self._forward, self._width, self._relay = forward, model.architecture.hidden, relay
+        self.pooler, self._sites = model.pooler, model.sites
         self._coming: deque[tuple[Batch, Callable[[], torch.Tensor | None] | None]] = deque()
         self._touched_blocks = 0
         self.began = 0.0  # the last run, once it had its input
@@ -68,6 +70,10 @@ class Stage:
         if self._relay:
             self._relay.hand_over(result)
         return result
+
+    def set_adapter(self, order: SetAdapter) -> None:
+        assert self._sites
+        self._sites.set_adapter(order.slot, order.modules)
 
     def use_idle_moment(self) -> bool:
         """Take a little of the memory that the next blocks will need. False if none is wanted.

@@ -9,7 +9,7 @@ Under tensor parallelism each rank of a stage makes the same calls on its own sh
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, Self, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
 
 import numpy as np
 import torch
@@ -33,6 +33,37 @@ class Rows(Protocol):
     def __getitem__(self, rows: slice, /) -> torch.Tensor: ...
 
 
+class Coding(NamedTuple):
+    kind: Literal["int4", "int8", "fp8"]  # the last is E4M3
+    groups: torch.Tensor  # each input's
+
+
+class Codes(NamedTuple):
+    """A weight is `(value - zero) * scale`, with the zero and scale of its row and group."""
+
+    values: torch.Tensor  # [rows, inputs], a byte each
+    scales: torch.Tensor  # [rows, groups]
+    zeros: torch.Tensor
+
+
+@runtime_checkable
+class QuantizedRows(Rows, Protocol):
+    """Indexing gives the weights that its codes stand for. A back end may keep the codes."""
+
+    @property
+    def coding(self) -> Coding: ...
+
+    def codes(self, rows: slice, /) -> Codes: ...
+
+
+class Delta(NamedTuple):
+    """An adapter adds `x @ down.T @ up.T` to a matrix's sums. A gate's rows come first in `up`."""
+
+    matrix: Matrix
+    down: torch.Tensor
+    up: torch.Tensor
+
+
 @dataclass(frozen=True)
 class Batch:
     """One step's tokens, flat. A span is the consecutive rows of one sequence."""
@@ -47,6 +78,8 @@ class Batch:
     embeddings: torch.Tensor | None = None  # of images' tokens
     turns: Int32s | None = None  # [rows * 3]: rotary positions by section, if not `positions`
     ends: Int32s | None = None  # [rows]: the first position that each does not see, if not the next
+    adapters: Int32s | None = None  # [rows]: the slot of each one's, or 0
+    types: Int32s | None = None  # [rows]: 1 in the second text of a pair
 
 
 @dataclass(frozen=True)
@@ -85,8 +118,6 @@ class KVCache:
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMS norm."""
-
     weight: torch.Tensor
     epsilon: float
 
@@ -168,6 +199,12 @@ class Ops(Protocol):
     def head_matrix(self, heads: Sequence[torch.Tensor]) -> Matrix:
         """Load a linear layer for each head."""
 
+    def adaptable(self, matrix: Matrix) -> Matrix:
+        """The same, but each row's adapter may change it."""
+
+    def set_adapter(self, slot: int, deltas: Sequence[Delta]) -> None:
+        """Between runs: replace all that is in a slot above 0."""
+
     def capture(self, model: Callable[[Batch], Activations]) -> Forward:
         """Make `model` runnable. Its fp32 result is only valid until the next run."""
 
@@ -190,6 +227,11 @@ class Ops(Protocol):
 
     def rms_norm(self, x: Activations, norm: Norm) -> Activations:
         """The result can only feed a linear layer."""
+
+    def layer_norm(
+        self, x: Activations, norm: Norm, bias: torch.Tensor
+    ) -> tuple[Activations, Activations]:
+        """It may overwrite `x`. The result comes twice: to add to, and to feed linear layers."""
 
     def linear(self, x: Activations, matrix: Matrix) -> Activations:
         """`x @ matrix.T`."""

@@ -1,8 +1,9 @@
 """Every operation in plain PyTorch: the definition that the fast back ends are tested against."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from paceline.kernels.ops import (
     Activation,
     Attention,
     Batch,
+    Delta,
     Draws,
     Forward,
     Function,
@@ -31,7 +33,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Matrix(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Matrix:
     weight: Tensor
     bias: Tensor | None
 
@@ -41,6 +44,8 @@ class ReferenceOps:
 
     def __init__(self, dtype: torch.dtype, ranks: ProcessGroupGloo | None = None) -> None:
         self.dtype, self._ranks, self._sums = dtype, ranks, 0
+        self._adapters: dict[int, dict[Matrix, Delta]] = {}
+        self._slots: Tensor | None = None  # of the rows that are being computed
 
     def progress(self) -> int:
         return self._sums
@@ -54,8 +59,18 @@ class ReferenceOps:
     def head_matrix(self, heads: Sequence[Tensor]) -> Matrix:
         return Matrix(torch.stack(list(heads)).to(self.dtype), None)
 
+    def adaptable(self, matrix: Matrix) -> Matrix:
+        return matrix
+
+    def set_adapter(self, slot: int, deltas: Sequence[Delta]) -> None:
+        self._adapters[slot] = {delta.matrix: delta for delta in deltas}
+
     def capture(self, model: Callable[[Batch], Tensor]) -> Forward:
-        return model
+        def forward(batch: Batch) -> Tensor:
+            self._slots = None if batch.adapters is None else torch.tensor(batch.adapters)
+            return model(batch)
+
+        return forward
 
     def function(
         self, operation: Callable[[Tensor, Batch], Tensor], width: int, feeds_linear: bool
@@ -80,8 +95,16 @@ class ReferenceOps:
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.epsilon)
 
+    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> tuple[Tensor, Tensor]:
+        y = functional.layer_norm(x, x.shape[-1:], norm.weight, bias, norm.epsilon)
+        return y, y
+
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return functional.linear(x, matrix.weight.float(), matrix.bias)
+        y = functional.linear(x, matrix.weight.float(), matrix.bias)
+        for slot, deltas in self._adapters.items():
+            if self._slots is not None and (delta := deltas.get(matrix)):
+                y[self._slots == slot] += x[self._slots == slot] @ delta.down.T @ delta.up.T
+        return y
 
     def activated_linear(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
         return ACTIVATIONS[activation](self.linear(x, matrix))
@@ -156,7 +179,9 @@ class ReferenceOps:
         return torch.einsum("rhl,hvl->rhv", y, layer.out_of_latent.weight.float()).flatten(1)
 
     def output_rows(self, x: Tensor, batch: Batch) -> Tensor:
-        return x[torch.tensor(batch.output_rows)]
+        rows = torch.tensor(batch.output_rows)
+        self._slots = None if self._slots is None else self._slots[rows]
+        return x[rows]
 
     def sample(self, logits: Tensor, draws: Draws) -> list[int]:
         for row, mask in zip(draws.rows.tolist(), draws.masks, strict=False):

@@ -16,9 +16,9 @@ def digest(*parts: object) -> bytes:
     return sha256(msgspec.msgpack.encode(parts, order="sorted")).digest()
 
 
-def chain_root(fingerprint: bytes, tenant: str, salt: str | None) -> bytes:
+def chain_root(fingerprint: bytes, tenant: str, salt: str | None, adapter: bytes | None) -> bytes:
     """Requests share blocks only if they agree on all of these."""
-    return digest(fingerprint, tenant, salt)
+    return digest(fingerprint, tenant, salt, adapter)
 
 
 def extend_keys(

@@ -45,6 +45,7 @@ class Decoder:
         context: int,
         cache: KVCache,
         groups: LayerGroups,
+        has_head: bool,
     ) -> None:
         model, layers = load.model, load.shard.layers
         self._model, self._ops, self._first_token = model, load.ops, load.shard.vocabulary.start
@@ -63,13 +64,14 @@ class Decoder:
             names = [name for name in names if name in load.weights] or names
         load_table = functools.cache(load.table)
         self._embeddings = load_table(names[0]) if every_layer[0] in layers else None
-        self._head = load_table(names[-1]) if every_layer[-1] in layers else None
+        self._last = self._layers[-1] if every_layer[-1] in layers else None
+        self._head = load_table(names[-1]) if self._last and has_head else None
         self._norm = load.norm("model.norm")
         # Models are trained with it rounded to their weights' precision.
         self._embedding_scale = float(torch.tensor(model.embedding_scale).to(load.ops.dtype))
 
     def forward(self, batch: Batch) -> Activations:
-        """Return the logits of the batch's output rows, or else what the next stage needs."""
+        """Return the output rows' logits, or what the next stage or a pooler needs."""
         ops, model = self._ops, self._model
         if self._embeddings:
             x = ops.embed(self._embeddings, batch, self._first_token, self._embedding_scale)
@@ -77,7 +79,7 @@ class Decoder:
             x = ops.carried(batch, model.hidden)
         for layer in self._layers:
             x = self._attend(x, layer, batch)
-            if self._head and layer is self._layers[-1]:
+            if layer is self._last:
                 x = ops.output_rows(x, batch)  # the others have left all that matters in the cache
             x = self._feed_forward(x, layer)
         if not self._head:

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from paceline.errors import StartupError, one_line
+from paceline.errors import StartupError, explained, one_line
 from paceline.kv.keys import digest
 from paceline.models.families import FAMILIES
 from paceline.models.vision.families import VISION_FAMILIES
 
-VOCABULARIES = {"tokenizer.json", "vocab.json", "tokenizer.model"}
+VOCABULARIES = {"tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model"}
 MODEL_FILES = ("config.json", "model.safetensors.index.json", "[!.]*.safetensors", "*.py")
 _PORTED = {"internvl_chat", "chatglm"}  # their publishers have them again, as NAME-hf
 
@@ -26,14 +26,18 @@ def read_text(path: Path) -> str:
         raise StartupError(f"{path} is not UTF-8 text: {one_line(error)}") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
         content = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise StartupError(f"{path} is not valid JSON: {one_line(error)}") from error
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} does not hold a JSON object")
+    if not isinstance(content, kind):
+        raise StartupError(f"{path} does not hold a JSON {'object' if kind is dict else 'list'}")
     return content
+
+
+def read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
 
 
 @contextmanager
@@ -54,10 +58,10 @@ def library_folder(folder: Path, patterns: Iterable[str], failure: str) -> Itera
             else:
                 copy.symlink_to(path.absolute())
         try:
-            yield clean
-        except Exception as error:
-            reason = one_line(error).replace(str(clean), str(folder))
-            raise StartupError(f"{failure}: {reason}") from error
+            with explained(failure):
+                yield clean
+        except StartupError as error:
+            raise StartupError(str(error).replace(str(clean), str(folder))) from error
 
 
 def read_config(folder: Path, name: str | None = None) -> dict[str, Any]:
@@ -69,18 +73,21 @@ def read_config(folder: Path, name: str | None = None) -> dict[str, Any]:
     if family in _PORTED:
         raise StartupError(
             f"this {family} model comes with its own code, which can't be served even with "
-            f"--trust-remote-code: use its port to transformers, {name or folder.name}-hf"
+            f"--trust-remote-code: use its port to transformers, usually {name or folder.name}-hf"
         )
-    if config.get("quantization_config") or config.get("quantization"):
-        raise StartupError("quantized checkpoints are not supported; use bf16, fp16 or fp32")
     if family in VISION_FAMILIES:
         return config
     if "vision_config" in config:
         known = ", ".join(VISION_FAMILIES)
         raise StartupError(f"the vision model_type {family!r} is not supported; these are: {known}")
+    if pools(folder, config):
+        return config
     classes = str(config.get("architectures") or "ForCausalLM")
     if "ForCausalLM" not in classes and "LMHead" not in classes:
-        raise StartupError(f"the checkpoint is a {classes}, not a model that generates text")
+        raise StartupError(
+            f"the checkpoint is a {classes}: not a model that generates text, "
+            "nor one with sentence-transformers' modules.json"
+        )
     if not _has_definition(family) and "AutoModelForCausalLM" not in str(config.get("auto_map")):
         raise StartupError(f"model_type {family!r} is no causal model that transformers knows")
     return config
@@ -91,14 +98,32 @@ def text_settings(config: dict[str, Any]) -> dict[str, Any]:
     return text if isinstance(text := config.get("text_config"), dict) else config
 
 
+def is_classifier(config: dict[str, Any]) -> bool:
+    return "ForSequenceClassification" in str(config.get("architectures"))
+
+
+def pools(folder: Path, config: dict[str, Any]) -> bool:
+    """Whether it makes a vector or a score of a text."""
+    return is_classifier(config) or (folder / "modules.json").exists()
+
+
 def is_native(family: str) -> bool:
     return family in FAMILIES or family in VISION_FAMILIES
 
 
-def needs_own_code(config: dict[str, Any], is_trusted: bool) -> bool:
+def needs_own_code(folder: Path, is_trusted: bool) -> bool:
     """Code in its folder is run only if nothing else can serve it, and only with consent."""
-    if _has_definition(config["model_type"]):
+    config = read_config(folder)
+    # Embedding models often keep a known model_type, and change its attention.
+    if pools(folder, config):
+        if not config.get("auto_map"):
+            return False
+    elif _has_definition(config["model_type"]):
         return False
+    if "--" in str(config.get("auto_map")):
+        raise StartupError(
+            "its auto_map names code in another repository: copy that into its folder"
+        )
     if not is_trusted:
         raise StartupError(
             f"this {config['model_type']} model comes with its own code: read that, and give "
@@ -117,8 +142,7 @@ def _has_definition(family: str) -> bool:
 
 def read_generation_config(folder: Path) -> dict[str, Any]:
     """The model's own sampling defaults and end tokens."""
-    path = folder / "generation_config.json"
-    settings = read_json(path) if path.exists() else {}
+    settings = read_optional(folder / "generation_config.json")
     if settings.get("eos_token_id") is None:
         config = read_config(folder)
         settings["eos_token_id"] = (text_settings(config) | config).get("eos_token_id")

@@ -1,15 +1,18 @@
 """Finds a model: a folder, or a Hugging Face repository that is downloaded as needed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
 from paceline.errors import StartupError, one_line
 from paceline.host import available_memory, require_memory
-from paceline.models.folder import read_config, weight_files
+from paceline.models import peft
+from paceline.models.folder import is_native, read_config, weight_files
+from paceline.models.pooling import read_pooling
+from paceline.models.quantization import read_quantization
 
 _SMALL_FILES = [
     "config.json",
@@ -17,10 +20,18 @@ _SMALL_FILES = [
     "model.safetensors.index.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "quantize_config.json",
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
+    "vocab.txt",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "*_Pooling/config.json",
+    "*_Dense/config.json",
+    "*_Dense/model.safetensors",
     "merges.txt",
     "*chat_template*",
     "*.py",  # which run only under --trust-remote-code
@@ -31,23 +42,36 @@ def locate(
     model: str,
     revision: str | None,
     held: float,
-    check: Callable[[dict[str, Any]], None] = lambda config: None,
+    check: Callable[[Path], None] = lambda folder: None,
 ) -> Path:
     """Return the model's folder. What can't be served is refused before its weights are fetched.
 
     This host's memory must hold at least the share `held` of the saved weights. At 0 they are not
-    fetched at all. `check` may refuse its configuration.
+    fetched at all. `check` may refuse its small files.
     """
     folder = Path(model).expanduser()
     if folder.is_dir():
         if revision:
             raise StartupError(f"--revision is for Hugging Face names, but {model} is a folder")
-        check(read_config(folder))
+        _require_servable(folder, None, check)
         return folder.absolute()
     if folder.exists():
         raise StartupError(f"{model} is a file: give the folder with config.json and safetensors")
-    try:
+    with _hub_errors(model, revision):
         return _download(model, revision, held, check)
+
+
+def locate_adapter(name: str) -> Path:
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    with _hub_errors(name, None), disable_progress_bars():
+        return Path(snapshot_download(name, allow_patterns=[peft.CONFIG, peft.WEIGHTS]))
+
+
+@contextmanager
+def _hub_errors(model: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
     except StartupError:
         raise
     except errors.HFValidationError as error:
@@ -69,12 +93,20 @@ def locate(
         ) from error
 
 
-def _download(
-    name: str, revision: str | None, held: float, check: Callable[[dict[str, Any]], None]
-) -> Path:
+def _require_servable(folder: Path, name: str | None, check: Callable[[Path], None]) -> None:
+    config = read_config(folder, name)
+    if read_quantization(folder) and not is_native(config["model_type"]):
+        raise StartupError(
+            f"a quantized {config['model_type']} model is not supported: it has no native family"
+        )
+    read_pooling(folder)
+    check(folder)
+
+
+def _download(name: str, revision: str | None, held: float, check: Callable[[Path], None]) -> Path:
     with disable_progress_bars():
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
-    check(read_config(folder, name))
+    _require_servable(folder, name, check)
     files = weight_files(folder)
     if held and not all(path.exists() for path in files):
         commit, names = folder.name, [str(path.relative_to(folder)) for path in files]

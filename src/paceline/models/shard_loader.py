@@ -1,14 +1,14 @@
 """Turns one rank's share of a checkpoint's tensors into a back end's matrices."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from paceline.kernels.ops import Attention, LatentAttention, Matrix, Mixture, Norm, Ops, Rows
+from paceline.kernels.ops import Attention, LatentAttention, Matrix, Mixture, Norm, Ops
+from paceline.models.adapter_sites import Sites
 from paceline.models.architecture import Architecture, Experts, Latent
 from paceline.models.rotary import Rotary
+from paceline.models.selection import Selection
 from paceline.models.sharding import Shard
 from paceline.models.weights import Weights
 
@@ -27,28 +27,10 @@ class LatentInputs(NamedTuple):
     key: Matrix
 
 
-@dataclass(frozen=True)
-class _Reordered:
-    """Rows in another order within each head."""
-
-    rows: Rows
-    order: torch.Tensor
-
-    @property
-    def shape(self) -> Sequence[int]:
-        return self.rows.shape
-
-    def __getitem__(self, rows: slice, /) -> torch.Tensor:
-        wanted, size = torch.arange(self.shape[0])[rows], len(self.order)
-        sources = wanted - wanted % size + self.order[wanted % size]
-        first = int(sources.min())
-        return self.rows[first : int(sources.max()) + 1][sources - first]
-
-
 class ShardLoader:
     def __init__(self, model: Architecture, shard: Shard, weights: Weights, ops: Ops) -> None:
         self.model, self.shard, self.weights, self.ops = model, shard, weights, ops
-        size = model.head_size
+        self.sites, size = Sites(ops), model.head_size
         self._queries = _Share(model.heads * size, _scaled(shard.heads, size))
         self._keys = _Share(model.kv_heads * size, _scaled(shard.kv_heads, size))
 
@@ -56,13 +38,11 @@ class ShardLoader:
         shares = {"q_proj": self._queries, "k_proj": self._keys, "v_proj": self._keys}
         fused = "qkv_proj" if self.model.fused_qkv else None
 
-        def read(kind: str) -> list[Rows]:
-            parts = self._outputs(attention, shares, fused, kind)
-            if not head_order.equal(torch.arange(len(head_order))):
-                parts[:2] = [_Reordered(part, head_order) for part in parts[:2]]
-            return parts
+        def read(kind: str) -> list[Selection]:
+            queries, keys, values = self._outputs(attention, shares, fused, kind)
+            return [queries.reordered(head_order), keys.reordered(head_order), values]
 
-        return self.ops.matrix(
+        return self._adaptable(
             read("weight"), _joined(read("bias")) if self.model.qkv_bias else None
         )
 
@@ -70,7 +50,7 @@ class ShardLoader:
         model, weights, size = self.model, self.weights, latent.plain + latent.turning
         narrow = query_norm = None
         if rank := latent.query_rank:
-            narrow = self.ops.matrix(
+            narrow = self._adaptable(
                 [weights.matrix(f"{attention}.q_a_proj.weight", rank, model.hidden)]
             )
             query_norm = Norm(
@@ -78,14 +58,13 @@ class ShardLoader:
             )
         name = f"{attention}.{'q_b_proj' if rank else 'q_proj'}.weight"
         queries = weights.matrix(name, model.heads * size, rank or model.hidden)
-        own = _Reordered(
-            queries.narrow(0, _scaled(self.shard.heads, size)), rotary.head_order(model, size)
-        )
+        own = queries.narrow(0, _scaled(self.shard.heads, size))
+        own = own.reordered(rotary.head_order(model, size))
         keys = weights.matrix(
             f"{attention}.kv_a_proj_with_mqa.weight", model.head_size, model.hidden
         )
-        key = _Reordered(keys, rotary.head_order(model, model.head_size))
-        return LatentInputs(narrow, query_norm, self.ops.matrix([own]), self.ops.matrix([key]))
+        key = keys.reordered(rotary.head_order(model, model.head_size))
+        return LatentInputs(narrow, query_norm, self._adaptable([own]), self._adaptable([key]))
 
     def latent_attention(self, attention: str, latent: Latent, inner: Attention) -> LatentAttention:
         size = latent.plain + latent.value
@@ -133,7 +112,7 @@ class ShardLoader:
             routing=experts.routing,
             router=self.ops.matrix([router]),
             gate_ups=[self.ops.gated_matrix(first, second) for first, second in gates_and_ups],
-            downs=[self._inputs(f"{it}.{down}", inner, biased=False) for it in each],
+            downs=[self.ops.matrix([self._own_inputs(f"{it}.{down}", inner)]) for it in each],
             activation=self.model.activation,
         )
 
@@ -152,15 +131,15 @@ class ShardLoader:
         fused = "gate_up_proj" if self.model.fused_gate_up else None
         gate, up = self._outputs(mlp, shares, fused, "weight")
         bias = _joined(self._outputs(mlp, shares, fused, "bias")) if self.model.mlp_bias else None
-        return self.ops.gated_matrix(gate, up, bias)
+        return self.sites.add(self.ops.gated_matrix(gate, up, bias), [gate, up])
 
     def _outputs(
         self, module: str, shares: dict[str, _Share], fused: str | None, kind: str
-    ) -> list[Rows]:
+    ) -> list[Selection]:
         """Our outputs of some linear layers on the residual stream, which may be saved as one."""
         inputs = [self.model.hidden] if kind == "weight" else []
         total, start = sum(size for size, _ in shares.values()), 0
-        parts: list[Rows] = []
+        parts: list[Selection] = []
         for name, (size, own) in shares.items():
             saved = self.weights.matrix(
                 f"{module}.{fused or name}.{kind}", total if fused else size, *inputs
@@ -171,13 +150,19 @@ class ShardLoader:
 
     def _inputs(self, name: str, inputs: _Share, biased: bool) -> Matrix:
         """Our inputs of a linear layer that adds to the residual stream."""
-        hidden = self.model.hidden
-        weight = self.weights.matrix(f"{name}.weight", hidden, inputs.size).narrow(1, inputs.own)
-        bias = self.weights.vector(f"{name}.bias", hidden) if biased else None
-        return self.ops.matrix([weight], None if inputs.own.start else bias)  # one rank adds it
+        bias = self.weights.vector(f"{name}.bias", self.model.hidden) if biased else None
+        weight = self._own_inputs(name, inputs)
+        return self._adaptable([weight], None if inputs.own.start else bias)  # one rank adds it
+
+    def _own_inputs(self, name: str, inputs: _Share) -> Selection:
+        weight = self.weights.matrix(f"{name}.weight", self.model.hidden, inputs.size)
+        return weight.narrow(1, inputs.own)
+
+    def _adaptable(self, parts: list[Selection], bias: torch.Tensor | None = None) -> Matrix:
+        return self.sites.add(self.ops.matrix(parts, bias), parts)
 
 
-def _joined(biases: list[Rows]) -> torch.Tensor:
+def _joined(biases: list[Selection]) -> torch.Tensor:
     return torch.cat([bias[:].float() for bias in biases])
 
 

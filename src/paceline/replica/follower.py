@@ -3,38 +3,41 @@
 import contextlib
 import socket
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import NoReturn
+from typing import NoReturn, TypeAlias
 
 from paceline.channel import Channel
 from paceline.engine.stage import Stage
-from paceline.protocol import Copied, Copy, Forget, Step, ToFollower
+from paceline.protocol import Copied, Copy, Forget, SetAdapter, Step, ToFollower
 from paceline.replica.copier import Copier
 from paceline.replica.worker import IDLE_SECONDS
 from paceline.sockets import set_patience
+
+Work: TypeAlias = Callable[[], object]
 
 
 class Follower:
     def __init__(self, leader: socket.socket, stage: Stage, copier: Copier) -> None:
         set_patience(leader, 0)
         self._leader, self._stage, self._copier = Channel(leader, ToFollower), stage, copier
-        self._steps: SimpleQueue[bool] = SimpleQueue()  # False when no more will come
+        self._work: SimpleQueue[Work | None] = SimpleQueue()  # None when no more will come
         self.leader_gone = threading.Event()
         threading.Thread(target=self._read, name="orders", daemon=True).start()
 
     def run(self) -> NoReturn:
-        while self._next_step():
-            self._stage.run()
+        while work := self._next_work():
+            work()
         raise ConnectionError("rank 0 is gone")
 
-    def _next_step(self) -> bool:
+    def _next_work(self) -> Work | None:
         with contextlib.suppress(Empty):
-            return self._steps.get(timeout=IDLE_SECONDS)
-        while self._steps.empty() and self._stage.use_idle_moment():
+            return self._work.get(timeout=IDLE_SECONDS)
+        while self._work.empty() and self._stage.use_idle_moment():
             pass
-        return self._steps.get()
+        return self._work.get()
 
     def _read(self) -> None:
         try:
@@ -43,13 +46,15 @@ class Follower:
                     self._obey(self._leader.receive())
         finally:
             self.leader_gone.set()
-            self._steps.put(False)
+            self._work.put(None)
 
     def _obey(self, order: ToFollower) -> None:
         match order:
             case Step():
                 self._stage.expect(order)
-                self._steps.put(True)
+                self._work.put(self._stage.run)
+            case SetAdapter():
+                self._work.put(partial(self._stage.set_adapter, order))
             case Copy():
                 self._copier.start(order).add_done_callback(partial(self._answer, order.id))
             case Forget():

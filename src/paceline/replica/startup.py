@@ -69,7 +69,8 @@ def _load(
     for host, identity in zip(hosts, identities, strict=True):
         if identity != identities[0]:
             raise StartupError(f"the model's files or Paceline's differ on {hosts[0]} and {host}")
-    return stage, facts
+    adaptable = {k: v for each in board.gather("layers", facts.adaptable) for k, v in each.items()}
+    return stage, msgspec.structs.replace(facts, adaptable=adaptable)
 
 
 def _require_paths(board: Board, network: Network) -> None:
@@ -102,7 +103,10 @@ def _lead(
     board.post("leader", msgspec.msgpack.encode(team.address))
     team.assemble()
     engine.on_step = team.tell
-    engine.warm_up()
+    try:
+        engine.warm_up()
+    except StartupError as error:
+        link.fail(str(error))
     gc.freeze()
     Worker(link, engine, team, holdings, order).run()
 

@@ -23,6 +23,7 @@ from paceline.protocol import (
     Pulled,
     Ready,
     Report,
+    SetAdapter,
     Status,
     Submit,
     Trial,
@@ -47,7 +48,7 @@ class Worker:
     ) -> None:
         assert order.lexicon
         network, self._guides = order.network, Guides(order.lexicon, link.inbox.put)
-        self._link, self._engine, self._holdings = link, engine, holdings
+        self._link, self._engine, self._team, self._holdings = link, engine, team, holdings
         scheduler, source, self._archiver = engine.scheduler, None, None
         if disk := order.disk and Disk(Path(order.disk.folder), order.disk.size):
             source = DiskSource(disk, union(it.part for it in holdings), network)
@@ -91,6 +92,9 @@ class Worker:
                 self._link.send(Trial(None))
             case Submit():
                 self._submit(message)
+            case SetAdapter():
+                self._team.tell(message)
+                self._engine.stage.set_adapter(message)
             case Fetch():
                 self._intake.fetch(message)
             case Cancel():

@@ -76,10 +76,18 @@ class BatchInputs:
             lambda: private_bytes(4 * _MAX_TABLE_ENTRIES).view(np.int32)
         )
         self.piece_rows = max_rows  # lowered by each attention layer to what its tasks hold
-        self._counts = np.zeros(3, np.int64)
-        self.row_count, self.piece_count, self.output_count = (
-            address(self._counts) + 8 * index for index in range(3)
+        self._counts = np.zeros(6, np.int64)
+        self.row_count, self.piece_count, self.output_count, *adapted, self.no_rows = (
+            address(self._counts) + 8 * index for index in range(len(self._counts))
         )
+        self._slots = np.zeros((2, max_rows), np.int32)
+        # By a buffer's `rows`: its rows' adapters, and their number or, if none has one, 0.
+        self.adapted = {
+            rows: (address(slots), count)
+            for rows, slots, count in zip(
+                (self.row_count, self.output_count), self._slots, adapted, strict=True
+            )
+        }
 
     def load(self, batch: Batch) -> None:
         rows, outputs = len(batch.tokens), len(batch.output_rows)
@@ -97,7 +105,11 @@ class BatchInputs:
             table[: batch.block_tables.shape[1]] = batch.block_tables[group]
         pieces = self._cut(batch)
         self.pieces[: len(pieces)] = pieces
-        self._counts[:] = rows, len(pieces), outputs
+        self._counts[:] = rows, len(pieces), outputs, 0, 0, 0
+        if batch.adapters is not None:
+            self._slots[0, :rows] = batch.adapters
+            self._slots[1, :outputs] = batch.adapters[batch.output_rows]
+            self._counts[3:5] = rows, outputs
 
     def set_rows(self, rows: int) -> None:
         self._counts[0] = rows

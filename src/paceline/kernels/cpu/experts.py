@@ -51,9 +51,12 @@ class Mix(NamedTuple):
     adds: int  # to what `y` holds
 
 
-class ExpertLinear(NamedTuple):
-    linear: I64  # the first expert's `Linear`, over sorted visits
-    stride: int  # from one expert's weights to the next's
+class ByExpert(NamedTuple):
+    """Another command, over sorted visits."""
+
+    code: int
+    arguments: I64  # each expert's, end to end
+    fields: int
     pieces: I32
 
 

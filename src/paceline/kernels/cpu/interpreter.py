@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
+from paceline.kernels.cpu.adapters import Adapt, narrow
 from paceline.kernels.cpu.attention import Attend, Workspace, attend, rotate_and_store
 from paceline.kernels.cpu.compiler import INT32, INT64, call, emit, entry_point, kernel, primitive
 from paceline.kernels.cpu.experts import (
     PIECE,
-    ExpertLinear,
+    ByExpert,
     Mix,
     combine,
     route,
@@ -23,17 +24,20 @@ from paceline.kernels.cpu.experts import (
 )
 from paceline.kernels.cpu.linear import Linear, linear
 from paceline.kernels.cpu.pointer import I64, Floats
+from paceline.kernels.cpu.quantize import Quantize, quantize
 from paceline.kernels.cpu.record import read
 from paceline.kernels.cpu.rowwise import (
     CopyRuns,
     Embed,
     Gather,
+    LayerNorm,
     NormInPlace,
     RmsNorm,
     Sum,
     copy_runs,
     embed,
     gather,
+    layer_norm,
     norm_in_place,
     rms_norm,
     sum_parts,
@@ -43,7 +47,8 @@ from paceline.kernels.cpu.target import CACHE_LINE
 from paceline.kernels.cpu.tile import count_parts, even_share
 
 EMBED, RMS_NORM, GATHER, LINEAR, ROTATE_AND_STORE, ATTEND, SAMPLE, MEET, SUM = range(9)
-NORM_IN_PLACE, COPY_RUNS, ROUTE, SORT_VISITS, SPREAD, EXPERT_LINEAR, COMBINE = range(9, 16)
+NORM_IN_PLACE, COPY_RUNS, ROUTE, SORT_VISITS, SPREAD, BY_EXPERT, COMBINE = range(9, 16)
+QUANTIZE, NARROW, LAYER_NORM = range(16, 19)
 COUNTER_STRIDE = CACHE_LINE // 8
 _SPINS_BEFORE_YIELD, _SPINS_BEFORE_SLEEP = 200, 100_000
 
@@ -131,14 +136,15 @@ def _run_task(command: Command, task: int, thread: int, work: Workspace, stored:
     code, arguments, rows = command.code, command.arguments, command.rows[0]
     groups = count_parts(rows, command.rows_per_task)
     first, last = even_share(rows, groups, task // command.columns)
-    if code in (LINEAR, EXPERT_LINEAR):
-        skipped = 0
-        if code == EXPERT_LINEAR:  # whose "rows" are pieces
-            experts = read(ExpertLinear, arguments, stored)
-            piece, arguments = experts.pieces + first * PIECE, experts.linear
-            skipped, first, last = piece[0] * experts.stride, piece[1], piece[2]
-        panel = task % command.columns
-        linear(read(Linear, arguments, stored), first, last, panel, skipped, work.sums, work.runs)
+    if code == BY_EXPERT:  # whose "rows" are pieces
+        each = read(ByExpert, arguments, stored)
+        piece, code = each.pieces + first * PIECE, each.code
+        arguments, first, last = each.arguments + piece[0] * each.fields, piece[1], piece[2]
+    if code == LINEAR:
+        op, panel = read(Linear, arguments, stored), task % command.columns
+        linear(op, first, last, panel, work.sums, work.runs, work.expanded)
+    elif code == NARROW:
+        narrow(read(Adapt, arguments, stored), first, last, work.sums, work.runs)
     elif code == SORT_VISITS:
         sort_visits(read(Mix, arguments, stored))
     elif code == ATTEND:
@@ -151,6 +157,10 @@ def _run_task(command: Command, task: int, thread: int, work: Workspace, stored:
                 rms_norm(read(RmsNorm, arguments, stored), row)
             elif code == ROTATE_AND_STORE:
                 rotate_and_store(read(Attend, arguments, stored), row, rows, work)
+            elif code == QUANTIZE:
+                quantize(read(Quantize, arguments, stored), row, work.sums)
+            elif code == LAYER_NORM:
+                layer_norm(read(LayerNorm, arguments, stored), row)
             elif code == SUM:
                 sum_parts(read(Sum, arguments, stored), row)
             elif code == NORM_IN_PLACE:

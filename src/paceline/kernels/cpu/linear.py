@@ -1,19 +1,47 @@
-"""Linear layers over weights packed as [panel][step][PANEL columns][pack]."""
+"""Linear layers over weights packed as [panel][step][PANEL columns][pack].
+
+Quantized weights have the same order, with a word of codes for a pack and a step more for each
+group. Integers go through the tile as they are. FP8 is first expanded, a group at a time.
+"""
 
 from typing import NamedTuple
 
+from paceline.kernels.cpu.adapters import Adapt, add_deltas
 from paceline.kernels.cpu.compiler import kernel
-from paceline.kernels.cpu.pointer import F32, I64, load, pack_of, store
-from paceline.kernels.cpu.record import Operand, Stored
+from paceline.kernels.cpu.pointer import (
+    F32,
+    I64,
+    Floats,
+    Nibbles,
+    Octets,
+    load,
+    load_fp8,
+    pack_of,
+    prefetch,
+    store,
+    store_two,
+)
+from paceline.kernels.cpu.record import Operand, Stored, read
 from paceline.kernels.cpu.target import HALF_PANEL, LANES, PANEL, TILE_ROWS
-from paceline.kernels.cpu.tile import count_parts, even_share, multiply, set_run
+from paceline.kernels.cpu.tile import (
+    GROUP_TAIL,
+    RUN,
+    count_parts,
+    even_share,
+    multiply,
+    multiply_groups,
+    set_panel_run,
+    set_run,
+)
 from paceline.kernels.cpu.vector import Vector, gelu, gelu_tanh, quick_gelu, silu, soft_cap
 
+MAX_GROUP = 128  # inputs
 ROWS_PER_TASK = 192  # their inputs stay in the second-level cache from one panel to the next
 _CHUNK_STEPS = 512  # as do this many steps of a panel, from one tile to the next
 # Two tiles wait on memory, and are a tenth faster if they take turns in the first-level cache.
 _TWO_TILE_CHUNK_STEPS = 64
 
+PLAIN, INT4, INT8, FP8 = range(4)
 WRITE, ADD, CAP, ACTIVATE, GATE = range(5)
 SILU, GELU_TANH, GELU, QUICK_GELU = range(4)
 
@@ -24,7 +52,16 @@ class Linear(NamedTuple):
     x: Operand
     x_stride: int
     weights: Stored
-    steps: int
+    steps: int  # of a panel or, if it has groups, of a group's codes
+    coding: int
+    groups: int
+    nibbles: Nibbles  # these three are the weights again
+    octets: Octets
+    scales: F32
+    shorts: F32  # the inputs, for weights that are integers
+    shorts_stride: int
+    adapted_rows: I64  # 0 if no row has an adapter
+    adaptation: I64
     head_panels: int  # after each so many panels, `x` moves on by `head_inputs`
     head_inputs: int
     bias: F32
@@ -38,28 +75,66 @@ class Linear(NamedTuple):
 
 @kernel
 def linear(
-    op: Linear, first: int, last: int, panel: int, skipped: int, sums: F32, run: I64
+    op: Linear, first: int, last: int, panel: int, sums: F32, run: I64, expanded: Stored
 ) -> None:
-    """The weights are `skipped` elements after the operation's own."""
     rows, pack = last - first, pack_of(op.weights)
     tiles, inputs = count_parts(rows, TILE_ROWS), op.x + panel // op.head_panels * op.head_inputs
-    chunks = count_parts(op.steps, _TWO_TILE_CHUNK_STEPS if tiles == 2 else _CHUNK_STEPS)
+    if op.coding == PLAIN:
+        units, most = op.steps, _TWO_TILE_CHUNK_STEPS if tiles == 2 else _CHUNK_STEPS
+    else:
+        units, most = op.groups, 1 if op.coding == FP8 else _CHUNK_STEPS // op.steps
+    chunks = count_parts(units, most)
     for chunk in range(chunks):
-        begin, end = even_share(op.steps, chunks, chunk)
-        steps = end - begin
-        start, size = skipped + (panel * op.steps + begin) * PANEL * pack, steps * PANEL * pack
-        # What follows in memory is usually what this thread needs next.
-        set_run(run, start, start + HALF_PANEL * pack, start + size, start + size + size // 2)
+        begin, end = even_share(units, chunks, chunk)
+        weights, steps, skipped = op.weights, end - begin, begin * pack
+        word = (panel * op.groups + begin) * (op.steps + 1) * PANEL
+        if op.coding == PLAIN:
+            set_panel_run(run, (panel * op.steps + begin) * PANEL * pack, steps, pack)
+        elif op.coding == FP8:
+            _expand(expanded, op.octets + word, op.scales + (word + op.steps * PANEL), op.steps)
+            weights, steps, skipped = expanded, 4 * op.steps // pack, 4 * op.steps * begin
+            set_run(run, 0, HALF_PANEL * pack, 0, 0)
+        else:
+            skipped = begin * (op.steps * (4 if op.coding == INT4 else 2) + GROUP_TAIL)
         for tile in range(tiles):
             top, bottom = even_share(rows, tiles, tile)
-            x = inputs + ((first + top) * op.x_stride + begin * pack)
-            multiply(
-                sums + top * PANEL, PANEL, chunk > 0,
-                x, op.x_stride, bottom - top, steps,
-                op.weights, run, steps, PANEL * pack, tile, tiles,
-            )  # fmt: skip
+            own, shorts = (
+                sums + top * PANEL,
+                op.shorts + ((first + top) * op.shorts_stride + skipped),
+            )
+            if op.coding == INT4:
+                multiply_groups(
+                    own, chunk > 0, shorts, op.shorts_stride, bottom - top,
+                    end - begin, op.steps, op.nibbles + word, tile, tiles,
+                )  # fmt: skip
+            elif op.coding == INT8:
+                multiply_groups(
+                    own, chunk > 0, shorts, op.shorts_stride, bottom - top,
+                    end - begin, op.steps, op.octets + word, tile, tiles,
+                )  # fmt: skip
+            else:
+                x = inputs + ((first + top) * op.x_stride + skipped)
+                multiply(
+                    own, PANEL, chunk > 0,
+                    x, op.x_stride, bottom - top, steps,
+                    weights, run, steps, PANEL * pack, tile, tiles,
+                )  # fmt: skip
             if chunk == chunks - 1:
-                _finish(op, sums + top * PANEL, first + top, first + bottom, panel)
+                if op.adapted_rows[0]:
+                    adaptation = read(Adapt, op.adaptation, op.weights)
+                    add_deltas(adaptation, first + top, first + bottom, panel, own, run + RUN)
+                _finish(op, own, first + top, first + bottom, panel)
+
+
+@kernel
+def _expand(y: Floats, codes: Octets, scales: F32, steps: int) -> None:
+    for step in range(steps):
+        for i in range(0, PANEL, LANES):
+            words, scale = codes + (step * PANEL + i), load(scales + i)
+            prefetch(words + (steps + 1) * PANEL)
+            for byte in range(0, 4, 2):
+                first, second = load_fp8(words, byte) * scale, load_fp8(words, byte + 1) * scale
+                store_two(y + ((4 * step + byte) * PANEL + i * pack_of(y)), first, second, PANEL)
 
 
 @kernel

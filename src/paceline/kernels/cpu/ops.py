@@ -10,9 +10,10 @@ import torch
 
 from paceline.errors import StartupError
 from paceline.kernels.cpu import attention, interpreter, linear, rowwise, target
+from paceline.kernels.cpu.adapter_slots import AdapterSlots
 from paceline.kernels.cpu.buffers import BatchInputs, Buffer, BufferPool
 from paceline.kernels.cpu.exchange import Exchange
-from paceline.kernels.cpu.linear_commands import ADD, WRITE, Ending, record_linear, record_mixture
+from paceline.kernels.cpu.linear_commands import ADD, WRITE, Ending, LinearRecorder
 from paceline.kernels.cpu.packing import PackedMatrix, Packer
 from paceline.kernels.cpu.pointer import BF16, F16, F32, Floats, operand_of
 from paceline.kernels.cpu.record import lay_out
@@ -24,6 +25,7 @@ from paceline.kernels.ops import (
     Activation,
     Attention,
     Batch,
+    Delta,
     Draws,
     Forward,
     Function,
@@ -59,7 +61,7 @@ class CpuOps:
         self._operand = operand_of(self._stored)
         self._threads = Threads(threads, self._stored)
         self._packer = Packer(dtype, self._stored, space)
-        self._buffers = BufferPool(max_rows)
+        self._buffers, self._adapters = BufferPool(max_rows), AdapterSlots(dtype, self._stored)
         self._sampler: Sampler | None = None
         self._runs, self._counters = 0, np.zeros(0, np.int64)
         self._begin()
@@ -78,6 +80,12 @@ class CpuOps:
 
     def head_matrix(self, heads: Sequence[torch.Tensor]) -> PackedMatrix:
         return self._packer.by_head(heads)
+
+    def adaptable(self, matrix: PackedMatrix) -> PackedMatrix:
+        return self._adapters.adaptable(matrix)
+
+    def set_adapter(self, slot: int, deltas: Sequence[Delta]) -> None:
+        self._adapters.fill(slot, deltas, self._count_run)
 
     def capture(self, model: Callable[[Batch], Buffer]) -> Forward:
         program, inputs = self._begin()
@@ -118,6 +126,8 @@ class CpuOps:
         return self._exchange.join(x, first, width, self._threads) if self._exchange else x
 
     def embed(self, table: PackedMatrix, batch: Batch, first: int = 0, scale: float = 1) -> Buffer:
+        if table.grouping:
+            raise StartupError("the embedding table is quantized, which is not supported")
         total = self._take(F32, table.inputs, self._inputs.row_count)
         y = self._exchange.part(total) if self._exchange else total
         given = self.carried(batch, table.inputs)
@@ -158,24 +168,38 @@ class CpuOps:
         self._program.add(interpreter.RMS_NORM, arguments, x.rows, rowwise.ROWS_PER_TASK)
         return y
 
-    def linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
-        return record_linear(
-            self._program, x, matrix, WRITE, self._take(F32, matrix.outputs, x.rows)
+    def layer_norm(self, x: Buffer, norm: Norm, bias: torch.Tensor) -> tuple[Buffer, Buffer]:
+        y = x if self._operand is F32 else self._take(self._operand, x.width, x.rows)
+        arguments = lay_out(
+            rowwise.LayerNorm,
+            x=x.address,
+            x_stride=x.stride,
+            width=x.width,
+            weight=self._padded(norm.weight),
+            bias=self._padded(bias),
+            epsilon=norm.epsilon,
+            y=y.address,
+            y_stride=y.stride,
         )
+        self._program.add(interpreter.LAYER_NORM, arguments, x.rows, rowwise.ROWS_PER_TASK)
+        return x, y
+
+    def linear(self, x: Buffer, matrix: PackedMatrix) -> Buffer:
+        return self._linears.linear(x, matrix, WRITE, self._take(F32, matrix.outputs, x.rows))
 
     def activated_linear(self, x: Buffer, matrix: PackedMatrix, activation: Activation) -> Buffer:
         y = self._take(self._operand, matrix.outputs, x.rows)
-        return record_linear(self._program, x, matrix, Ending(linear.ACTIVATE, activation), y)
+        return self._linears.linear(x, matrix, Ending(linear.ACTIVATE, activation), y)
 
     def add_linear(
         self, total: Buffer, x: Buffer, matrix: PackedMatrix, norm: Norm | None = None
     ) -> Buffer:
         y = self._take(F32, total.width, total.rows) if norm else total
         if self._exchange:
-            record_linear(self._program, x, matrix, WRITE, self._exchange.part(y))
+            self._linears.linear(x, matrix, WRITE, self._exchange.part(y))
             self._exchange.sum_into(self._program, y, adds=not norm)
         else:
-            record_linear(self._program, x, matrix, WRITE if norm else ADD, y)
+            self._linears.linear(x, matrix, WRITE if norm else ADD, y)
         if norm:
             self._norm_in_place(y, norm)
             record_sum(self._program, y.address, 1, total, adds=True)
@@ -183,7 +207,7 @@ class CpuOps:
 
     def add_mixture(self, total: Buffer, x: Buffer, mixture: Mixture) -> Buffer:
         y = self._exchange.part(total) if self._exchange else total
-        record_mixture(self._program, self._take, self._stored, x, mixture, y, adds=y is total)
+        self._linears.mixture(x, mixture, y, adds=y is total)
         if self._exchange:
             self._exchange.sum_into(self._program, total, adds=True)
         return total
@@ -194,7 +218,7 @@ class CpuOps:
         exchange, ending = self._exchange, Ending(linear.CAP, cap=cap) if cap else WRITE
         y = exchange.common(width, x.rows) if exchange else self._take(F32, width, x.rows)
         self._program.keep(y.memory)
-        record_linear(self._program, x, matrix, ending, replace(y, memory=y.memory[4 * first :]))
+        self._linears.linear(x, matrix, ending, replace(y, memory=y.memory[4 * first :]))
         if exchange:
             exchange.meet(self._program)
         return y
@@ -203,7 +227,7 @@ class CpuOps:
         self, x: Buffer, matrix: PackedMatrix, activation: Activation = "silu"
     ) -> Buffer:
         y = self._take(self._operand, matrix.outputs, x.rows)
-        return record_linear(self._program, x, matrix, Ending(linear.GATE, activation), y)
+        return self._linears.linear(x, matrix, Ending(linear.GATE, activation), y)
 
     def attention(self, qkv: Buffer, layer: Attention, batch: Batch) -> Buffer:
         inputs, cache, size = self._inputs, layer.cache, layer.head_size
@@ -302,10 +326,15 @@ class CpuOps:
         self._program = Program(self._threads.count)
         self._inputs = BatchInputs(self._max_rows, self._threads.count)
         self._padded_tensors: dict[torch.Tensor, int] = {}
+        self._linears = LinearRecorder(self._program, self._inputs, self._take, self._stored)
         return self._program, self._inputs
 
+    def _count_run(self) -> None:
+        self._runs += 1
+
     def _run(self, program: Program) -> None:
-        self._runs, self._counters = self._runs + 1, program.counters
+        self._count_run()
+        self._counters = program.counters
         self._threads.run(program)
 
     def _norm_in_place(self, x: Buffer, norm: Norm) -> None:

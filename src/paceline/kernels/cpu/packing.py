@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
+from paceline.kernels.cpu.grouping import Grouping, Words, grouping_of
 from paceline.kernels.cpu.pointer import Floats
 from paceline.kernels.cpu.target import PANEL
-from paceline.kernels.ops import Rows, WeightSpace
+from paceline.kernels.ops import QuantizedRows, Rows, WeightSpace
 from paceline.memory import round_up
 
 # Each side has an equal share of every panel, and is some weights laid end to end.
@@ -29,6 +30,9 @@ class PackedMatrix:
     bias: NDArray[np.float32]  # in the panels' order
     heads: int = 1  # that each have inputs of their own, and whole panels
     head_outputs: int = 0  # without that padding
+    is_gated: bool = False
+    grouping: Grouping | None = None  # if it is quantized
+    deltas: NDArray[np.int64] | None = None  # by slot, if it is adaptable
 
 
 class Packer:
@@ -51,8 +55,12 @@ class Packer:
 
     def _store(self, sides: Sides, biases: Sides | None) -> PackedMatrix:
         outputs, inputs = sum(part.shape[0] for part in sides[0]), sides[0][0].shape[1]
-        panels, padded = -(-outputs * len(sides) // PANEL), round_up(inputs, self._pack)
-        panel_bytes = PANEL * padded * self._dtype.itemsize
+        dtype, pack = self._dtype, self._pack
+        if grouping := grouping_of([part for side in sides for part in side]):
+            sides = [[Words(cast(QuantizedRows, it), grouping) for it in side] for side in sides]
+            dtype, pack = torch.int32, 1
+        panels, steps = -(-outputs * len(sides) // PANEL), -(-sides[0][0].shape[1] // pack)
+        panel_bytes = PANEL * steps * pack * dtype.itemsize
         start, self._used = self._used, self._used + round_up(panels * panel_bytes, 256)
         bias = np.zeros((panels, PANEL, 1), np.float32)
         if biases:
@@ -60,22 +68,22 @@ class Packer:
         if not self._filled:
             self._memory.commit(self._used)
             memory = self._memory.bytes[start : start + panels * panel_bytes]
-            self._fill(memory.reshape(panels, -1), sides)
-        address = self._memory.address + start
-        return PackedMatrix(address, outputs, inputs, panels, padded // self._pack, bias)
+            _fill(memory.reshape(panels, -1), sides, dtype, pack)
+        address, is_gated = self._memory.address + start, len(sides) > 1
+        return PackedMatrix(
+            address, outputs, inputs, panels, steps, bias, is_gated=is_gated, grouping=grouping
+        )
 
-    def _fill(self, panels: NDArray[np.uint8], sides: Sides) -> None:
-        at_once = max(1, _SLICE_BYTES // panels.shape[1])
-        # A pack moves as one integer.
-        unit = torch.int32 if self._pack * self._dtype.itemsize == 4 else torch.int16
-        for first in range(0, len(panels), at_once):
-            packed = panels[first : first + at_once]
-            # NumPy's memory, since glibc is bad at reusing PyTorch's aligned allocations.
-            rows = torch.from_numpy(np.zeros_like(packed)).view(len(packed), PANEL, -1)
-            _read_panels(rows.view(self._dtype), sides, first)
-            torch.from_numpy(packed).view(unit).view(len(packed), -1, PANEL).copy_(
-                rows.view(unit).mT
-            )
+
+def _fill(panels: NDArray[np.uint8], sides: Sides, dtype: torch.dtype, pack: int) -> None:
+    at_once = max(1, _SLICE_BYTES // panels.shape[1])
+    unit = torch.int32 if pack * dtype.itemsize == 4 else torch.int16  # a pack moves as one integer
+    for first in range(0, len(panels), at_once):
+        packed = panels[first : first + at_once]
+        # NumPy's memory, since glibc is bad at reusing PyTorch's aligned allocations.
+        rows = torch.from_numpy(np.zeros_like(packed)).view(len(packed), PANEL, -1)
+        _read_panels(rows.view(dtype), sides, first)
+        torch.from_numpy(packed).view(unit).view(len(packed), -1, PANEL).copy_(rows.view(unit).mT)
 
 
 def _read_panels(panels: torch.Tensor, sides: Sides, first: int) -> None:

@@ -131,6 +131,30 @@ class F16(Floats):
         return builder.trunc(builder.or_(builder.lshr(bits, words(bits, 13)), sign), shape)
 
 
+class Shorts(Floats):
+    """Whole numbers, which are only written as floats."""
+
+    element, size = INT16, 2
+
+    def narrow(self, number: Any) -> Any:
+        return emit().trunc(emit().fptosi(number, like(number, INT32)), like(number, INT16))
+
+
+class Codes(Pointer):
+    """Words of `pack` small whole numbers. The low half has the even ones, from its lowest bits."""
+
+    element, size = INT32, 4
+    pack: ClassVar[int]
+
+
+class Nibbles(Codes):
+    pack = 8
+
+
+class Octets(Codes):
+    pack = 4
+
+
 def operand_of(stored: type[Floats]) -> type[Floats]:
     """The type that activations take to be multiplied with `stored` weights, keys or values."""
     return BF16 if stored is BF16 and BF16_DOT else F32
@@ -144,6 +168,28 @@ def load(source: Floats) -> Vector:
 @primitive
 def store(destination: Floats, x: Vector) -> None:
     destination.write(destination.narrow(x.value))
+
+
+@primitive
+def store_two(destination: Floats, first: Vector, second: Vector, row_stride: int) -> None:
+    """As neighbouring terms of a packed matrix, whose steps are `row_stride` columns."""
+    if destination.pack == 1:
+        store(destination, first)
+        store(destination + row_stride, second)
+    else:
+        turns = [lane + side for lane in range(LANES) for side in (0, LANES)]
+        order = ir.VectorType(INT32, 2 * LANES)(turns)
+        store(destination, Vector(emit().shuffle_vector(first.value, second.value, order)))
+
+
+@primitive
+def load_fp8(source: Codes, byte: int) -> Vector:
+    """One byte of each word, as an E4M3 float."""
+    builder, pairs = emit(), source.read(WORDS)
+    shift = broadcast(builder.trunc(builder.sub(INT64(24), builder.mul(byte, INT64(8))), INT32))
+    spread = builder.ashr(builder.shl(pairs, shift), words(pairs, 4))
+    small = builder.bitcast(builder.and_(spread, words(pairs, 0x87F00000)), like(pairs, FLOAT))
+    return Vector(builder.fmul(small, small.type(2.0**120)))  # between the exponents' biases
 
 
 @primitive

@@ -34,6 +34,19 @@ class RmsNorm(NamedTuple):
     y_stride: int
 
 
+class LayerNorm(NamedTuple):
+    """In place, and to `y`."""
+
+    x: F32
+    x_stride: int
+    width: int
+    weight: F32
+    bias: F32
+    epsilon: float
+    y: Operand
+    y_stride: int
+
+
 class CopyRuns(NamedTuple):
     """Runs of a row that lie one `step` apart, to `y` or else to `narrowed`."""
 
@@ -90,6 +103,22 @@ def rms_norm(op: RmsNorm, row: int) -> None:
     normalize(op.y + row * op.y_stride, op.x + row * op.x_stride, op.width, op.weight, op.epsilon)
     if op.width % 2:
         op.y[row * op.y_stride + op.width] = 0
+
+
+@kernel
+def layer_norm(op: LayerNorm, row: int) -> None:
+    x, y, sums = op.x + row * op.x_stride, op.y + row * op.y_stride, splat(0)
+    store(x + op.width, sums)
+    for i in range(0, op.width, LANES):
+        sums = sums + load(x + i)
+    mean = splat(lane_sum(sums) / op.width)
+    for i in range(0, op.width, LANES):
+        store_first(x + i, load(x + i) - mean, op.width - i)
+    normalize(x, x, op.width, op.weight, op.epsilon)
+    for i in range(0, op.width, LANES):
+        normed = load(x + i) + load(op.bias + i)
+        store(x + i, normed)
+        store(y + i, normed)
 
 
 @kernel

@@ -6,28 +6,30 @@ from pathlib import Path
 import torch
 import transformers
 
-from paceline.errors import StartupError
+from paceline.errors import StartupError, explained
 from paceline.kernels.ops import Attention, Batch, Forward, Function, KVCache, Ops
 from paceline.kv.groups import LayerGroups
 from paceline.models.folder import MODEL_FILES, library_folder, needs_own_code, read_config
 from paceline.models.foreign.definition import AttentionCall, Definition
 from paceline.models.foreign.survey import survey
+from paceline.models.model import Model
 from paceline.models.modules.linears import Linears
 from paceline.models.sharding import Shard
 from paceline.protocol import EngineOptions
 
 
-class ForeignModel:
+class ForeignModel(Model):
     def __init__(self, folder: Path, dtype: torch.dtype, options: EngineOptions) -> None:
         config, self._tp, self._rank = read_config(folder), options.shape.tp, options.rank
-        failure = f"this {config['model_type']} model can't be served"
-        own_code = needs_own_code(config, options.trust_remote_code)
-        with library_folder(folder, MODEL_FILES, failure) as clean:
+        stages = " with -pp" if options.shape.pp > 1 else ""
+        self._failure = f"this {config['model_type']} model can't be served{stages}"
+        own_code = needs_own_code(folder, options.trust_remote_code)
+        with library_folder(folder, MODEL_FILES, self._failure) as clean:
             self._definition = Definition(clean, dtype, own_code)
             self.architecture, self._calls = survey(self._definition, options.shape.pp)
             self.max_positions = _max_positions(self._definition.config)
         code = [path.read_bytes() for path in sorted(folder.glob("*.py"))]
-        self.identity: object = config, code, transformers.__version__
+        self.identity = config, code, transformers.__version__
         self._batch: Batch
 
     def build(
@@ -61,12 +63,10 @@ class ForeignModel:
 
         def forward(batch: Batch) -> torch.Tensor:
             self._batch = batch
-            return definition.run(batch, shard.layers, attend)
+            with explained(self._failure):
+                return definition.run(batch, shard.layers, attend)
 
         return forward
-
-    def tower(self, ops: Ops) -> None:
-        return None
 
 
 def _max_positions(config: transformers.PreTrainedConfig) -> int:

@@ -69,6 +69,7 @@ class _Replacement(torch.nn.Module):
         self._function, self._pause = function, pause
         # Definitions ask it for its dtype.
         self.weight = torch.nn.Buffer(_weight(original).new_empty(0))
+        self.bias = None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         parts = []
@@ -115,6 +116,8 @@ def _activation_of_mlp(module: torch.nn.Module) -> Activation | None:
     is_plain = all(type(it) is torch.nn.Linear for it in linears) and len(children) == 1
     if not is_plain or len(list(module.parameters())) > 4:
         return None
+    if len(_weight(module.get_submodule("fc1"))) != _weight(module.get_submodule("fc2")).shape[1]:
+        return None  # half of it is a gate
     (theirs,), probe = children.values(), torch.linspace(-4, 4, 64)
     matches = (
         name for name, ours in ACTIVATIONS.items() if ours(probe).allclose(theirs(probe), atol=1e-5)

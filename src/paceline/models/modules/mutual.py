@@ -1,7 +1,7 @@
 """Attention in which every row sees all the others, as in a vision tower."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 import torch
@@ -15,10 +15,11 @@ MAX_ROWS = 1 << 17
 
 
 class MutualAttention:
-    """Its keys and values go to a cache of its own, which each call overwrites."""
+    """Its keys and values go to a cache of its own. Calls that are under way each have one."""
 
     def __init__(self, ops: Ops, pause: Callable[[], None]) -> None:
-        self._ops, self._pause, self._function = ops, pause, cache(self._record)
+        self._ops, self._pause = ops, pause
+        self._idle: dict[tuple[int, int, float], list[Function]] = defaultdict(list)
 
     def __call__(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
@@ -27,16 +28,20 @@ class MutualAttention:
         rows, heads, size = queries.shape
         if rows > MAX_ROWS:
             raise ValueError(f"it has {rows} patches; the limit is {MAX_ROWS}")
-        function = self._function(heads, size, scale)
+        idle = self._idle[heads, size, scale]
+        function = idle.pop() if idle else self._record(heads, size, scale)
         chunks = torch.cat([queries, keys, values], dim=1).flatten(1).split(MAX_CHUNK)
 
         def attend(index: int, end: int) -> torch.Tensor:
             self._pause()
             return function(chunks[index], _batch(index * MAX_CHUNK, len(chunks[index]), end, rows))
 
-        for index in range(1, len(chunks)):
-            attend(index, 1)  # only to store it, before the first chunk looks ahead
-        return torch.cat([attend(index, rows) for index in range(len(chunks))]).view(queries.shape)
+        try:
+            for index in range(1, len(chunks)):
+                attend(index, 1)  # only to store it, before the first chunk looks ahead
+            return torch.cat([attend(it, rows) for it in range(len(chunks))]).view(queries.shape)
+        finally:
+            idle.append(function)
 
     def _record(self, heads: int, size: int, scale: float) -> Function:
         ops, blocks = self._ops, blocks_for(MAX_ROWS)

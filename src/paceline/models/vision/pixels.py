@@ -1,15 +1,20 @@
 """Opens an image's file, and gives its pixels as a viewer shows them."""
 
+import contextlib
 import io
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 MAX_PIXELS = 1 << 26
 SMALL_SIDE = 512  # for `detail: low`
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "AVIF")
 
 Image.MAX_IMAGE_PIXELS = None  # ours is lower, and its message says so
+PngImagePlugin.MAX_TEXT_CHUNK = 16 << 20  # editors leave their history there
+_TURN = Image.Transpose
+_UPRIGHT = {2: _TURN.FLIP_LEFT_RIGHT, 3: _TURN.ROTATE_180, 4: _TURN.FLIP_TOP_BOTTOM}
+_UPRIGHT |= {5: _TURN.TRANSPOSE, 6: _TURN.ROTATE_270, 7: _TURN.TRANSVERSE, 8: _TURN.ROTATE_90}
 
 
 def open_image(file: bytes) -> Image.Image:
@@ -23,10 +28,27 @@ def open_image(file: bytes) -> Image.Image:
     return image
 
 
+def read_upright(file: bytes) -> Image.Image:
+    image, turn = open_image(file), None
+    image.load()
+    # Viewers show it whatever its EXIF data is like. `exif_transpose` would rewrite all of it.
+    with contextlib.suppress(Exception):
+        turn = _UPRIGHT.get(image.getexif()[ExifTags.Base.Orientation])
+    return image if turn is None else image.transpose(turn)
+
+
+def read_size(file: bytes, is_small: bool) -> tuple[int, int]:
+    """That of `read_pixels`. It decodes the file, so it fails for a damaged one too."""
+    image = read_upright(file)
+    if is_small:
+        image = Image.new("1", image.size)
+        image.thumbnail((SMALL_SIDE, SMALL_SIDE))
+    return image.size
+
+
 def read_pixels(file: bytes, is_small: bool) -> Image.Image:
     """Upright, on white and in RGB. Of an animation, the first frame."""
-    image = open_image(file)
-    ImageOps.exif_transpose(image, in_place=True)
+    image = read_upright(file)
     if image.mode.startswith("I"):  # 16 bits of grey, which Pillow would clip to 8
         levels = np.asarray(image)
         is_clear = levels == image.info.get("transparency")

@@ -2,18 +2,17 @@
 
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
+from PIL import Image
+
+from paceline.errors import StartupError, explained
 from paceline.models.config import open_config
 from paceline.models.folder import library_folder, read_config, read_json
 from paceline.models.vision.families import VISION_FAMILIES, Inputs
 from paceline.protocol import MAX_CHUNK
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
 _FILES = ("preprocessor_config.json", "processor_config.json")
-_NEAREST = 0
 
 
 class Outline(NamedTuple):
@@ -25,7 +24,7 @@ class Outline(NamedTuple):
 
 
 class Processor:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, overrides: dict[str, Any]) -> None:
         from transformers import AutoImageProcessor
 
         with open_config(folder) as self.config:
@@ -36,15 +35,24 @@ class Processor:
         with library_folder(folder, ["config.json", *_FILES], failure) as clean:
             # Pillow's, even if torchvision is here: the gateway can't import that.
             self._library = AutoImageProcessor.from_pretrained(
-                clean, backend="pil", trust_remote_code=False
+                clean, backend="pil", trust_remote_code=False, **overrides
             )
+        settable = self._library.valid_kwargs.__annotations__.keys() - {
+            *self.family.options,
+            "return_tensors",
+        }
+        if unknown := overrides.keys() - settable:
+            raise StartupError(f"--mm-processor-kwargs can't set {min(unknown)} for this model")
+        with explained(f"the image processor of {folder} does not work"):
+            self.outline((64, 64))
 
-    def inputs(self, image: "Image", **options: object) -> Inputs:
+    def inputs(self, image: Image.Image, **options: object) -> Inputs:
         return self._library([image], return_tensors="np", **self.family.options, **options)
 
-    def outline(self, image: "Image") -> Outline:
-        """It depends on sizes alone, so the pixels are treated in the cheapest way."""
-        inputs = self.inputs(image, resample=_NEAREST, do_rescale=False, do_normalize=False)
+    def outline(self, size: tuple[int, int]) -> Outline:
+        """It depends on sizes alone, so a blank picture will do, treated in the cheapest way."""
+        skipped = dict.fromkeys(["do_convert_rgb", "do_rescale", "do_normalize"], False)
+        inputs = self.inputs(Image.new("L", size), resample=Image.Resampling.NEAREST, **skipped)
         text, columns = self.family.spell(self.config, inputs, self.family.placeholder), 0
         if self.family.has_grid:
             merged = self.config.vision_config.spatial_merge_size

@@ -1,7 +1,7 @@
 """A `transformers` vision tower, whose linear layers and attention are ours."""
 
+import copy
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,25 +9,26 @@ import transformers
 
 from paceline.errors import StartupError
 from paceline.kernels.ops import Ops
-from paceline.models.folder import MODEL_FILES, library_folder
+from paceline.models.architecture import Config
 from paceline.models.modules.linears import Linears
 from paceline.models.modules.mutual import MutualAttention
 from paceline.models.vision.families import Inputs
 from paceline.models.vision.pixels import read_pixels
 from paceline.models.vision.processor import Processor
+from paceline.models.weights import Weights
 from paceline.protocol import Embeddings, Image
 
 _DECODERS = ("language_model", "text_model")
+_OF_DECODER = ("model.layers.", "model.embed_tokens.", "model.norm.", "lm_head.")
 
 
 class Tower:
-    def __init__(self, folder: Path, ops: Ops) -> None:
-        self._processor, self._dtype = Processor(folder), ops.dtype
+    def __init__(self, processor: Processor, weights: Weights, ops: Ops) -> None:
+        self._processor, self._dtype = processor, ops.dtype
         self.pause: Callable[[], None] = lambda: None  # called every few milliseconds of work
         self._attend = MutualAttention(ops, lambda: self.pause())
         transformers.AttentionInterface.register(name := f"paceline_{id(self)}", self._attention)
-        with library_folder(folder, MODEL_FILES, "can't load the vision tower") as clean:
-            self._module = _load_without_decoder(clean, ops.dtype, name)
+        self._module = _load_without_decoder(self._processor.config, weights, ops.dtype, name)
         Linears(ops, pause=lambda: self.pause()).replace_within(self._module)
         self._module.float()  # what is left to PyTorch
 
@@ -61,17 +62,29 @@ class Tower:
         return self._attend(queries, keys, values, options["scaling"])[None], None
 
 
-def _load_without_decoder(folder: Path, dtype: torch.dtype, attention: str) -> Any:
+def _load_without_decoder(
+    config: Config, weights: Weights, dtype: torch.dtype, attention: str
+) -> Any:
     transformers.utils.logging.disable_progress_bar()
     transformers.utils.logging.set_verbosity_error()  # it would list the decoder's tensors
-    config = transformers.AutoConfig.from_pretrained(folder)
-    text = config.get_text_config()
-    text.num_hidden_layers, text.layer_types = 0, []
-    whole, report = transformers.AutoModelForImageTextToText.from_pretrained(
-        folder, config=config, dtype=dtype, attn_implementation=attention, output_loading_info=True
+    config = copy.deepcopy(config)
+    for part in (config, text := config.get_text_config()):
+        part.__dict__.pop("quantization_config", None)
+    text.update({"num_hidden_layers": 0, "layer_types": [], "vocab_size": 1, "pad_token_id": 0})
+    whole, report = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].from_pretrained(
+        None,
+        config=config,
+        state_dict=dict(weights.plain_tensors(lambda name: not name.startswith(_OF_DECODER))),
+        dtype=dtype,
+        attn_implementation=attention,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
     )
-    if missing := report["missing_keys"]:
-        raise StartupError(f"the checkpoint lacks the tensor {min(missing)}")
+    for name in sorted([*report["missing_keys"], *(it[0] for it in report["mismatched_keys"])]):
+        if not any(part in name for part in (*_DECODERS, "lm_head")):
+            raise StartupError(
+                f"the checkpoint lacks the tensor {name}, in the shape that config.json implies"
+            )
     for name in _DECODERS:
         setattr(whole.model, name, None)
     return whole.model.requires_grad_(False)
