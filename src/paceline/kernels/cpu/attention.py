@@ -100,7 +100,7 @@ class Workspace(NamedTuple):
     peaks: F32  # [MAX_QUERIES]: the highest score so far
     masses: F32  # [MAX_QUERIES]: the sum of weights so far
     outputs: F32  # [MAX_QUERIES][padded size]
-    expanded: Stored  # a group of a panel's weights
+    expanded: Operand  # a group of a panel's weights
 
 
 @kernel

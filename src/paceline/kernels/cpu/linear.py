@@ -75,7 +75,7 @@ class Linear(NamedTuple):
 
 @kernel
 def linear(
-    op: Linear, first: int, last: int, panel: int, sums: F32, run: I64, expanded: Stored
+    op: Linear, first: int, last: int, panel: int, sums: F32, run: I64, expanded: Operand
 ) -> None:
     rows, pack = last - first, pack_of(op.weights)
     tiles, inputs = count_parts(rows, TILE_ROWS), op.x + panel // op.head_panels * op.head_inputs
@@ -86,38 +86,40 @@ def linear(
     chunks = count_parts(units, most)
     for chunk in range(chunks):
         begin, end = even_share(units, chunks, chunk)
-        weights, steps, skipped = op.weights, end - begin, begin * pack
         word = (panel * op.groups + begin) * (op.steps + 1) * PANEL
         if op.coding == PLAIN:
-            set_panel_run(run, (panel * op.steps + begin) * PANEL * pack, steps, pack)
+            set_panel_run(run, (panel * op.steps + begin) * PANEL * pack, end - begin, pack)
         elif op.coding == FP8:
             _expand(expanded, op.octets + word, op.scales + (word + op.steps * PANEL), op.steps)
-            weights, steps, skipped = expanded, 4 * op.steps // pack, 4 * op.steps * begin
-            set_run(run, 0, HALF_PANEL * pack, 0, 0)
-        else:
-            skipped = begin * (op.steps * (4 if op.coding == INT4 else 2) + GROUP_TAIL)
+            set_run(run, 0, HALF_PANEL * pack_of(expanded), 0, 0)
         for tile in range(tiles):
             top, bottom = even_share(rows, tiles, tile)
-            own, shorts = (
-                sums + top * PANEL,
-                op.shorts + ((first + top) * op.shorts_stride + skipped),
-            )
-            if op.coding == INT4:
-                multiply_groups(
-                    own, chunk > 0, shorts, op.shorts_stride, bottom - top,
-                    end - begin, op.steps, op.nibbles + word, tile, tiles,
-                )  # fmt: skip
-            elif op.coding == INT8:
-                multiply_groups(
-                    own, chunk > 0, shorts, op.shorts_stride, bottom - top,
-                    end - begin, op.steps, op.octets + word, tile, tiles,
-                )  # fmt: skip
-            else:
-                x = inputs + ((first + top) * op.x_stride + skipped)
+            own, height, x = sums + top * PANEL, bottom - top, inputs + (first + top) * op.x_stride
+            shorts = op.shorts + (first + top) * op.shorts_stride
+            if op.coding == PLAIN:
                 multiply(
                     own, PANEL, chunk > 0,
-                    x, op.x_stride, bottom - top, steps,
-                    weights, run, steps, PANEL * pack, tile, tiles,
+                    x + begin * pack, op.x_stride, height, end - begin,
+                    op.weights, run, end - begin, PANEL * pack, tile, tiles,
+                )  # fmt: skip
+            elif op.coding == FP8:
+                steps = 4 * op.steps // pack_of(expanded)
+                multiply(
+                    own, PANEL, chunk > 0,
+                    x + begin * 4 * op.steps, op.x_stride, height, steps,
+                    expanded, run, steps, PANEL * pack_of(expanded), tile, tiles,
+                )  # fmt: skip
+            elif op.coding == INT4:
+                multiply_groups(
+                    own, chunk > 0,
+                    shorts + begin * (4 * op.steps + GROUP_TAIL), op.shorts_stride, height,
+                    end - begin, op.steps, op.nibbles + word, tile, tiles,
+                )  # fmt: skip
+            else:
+                multiply_groups(
+                    own, chunk > 0,
+                    shorts + begin * (2 * op.steps + GROUP_TAIL), op.shorts_stride, height,
+                    end - begin, op.steps, op.octets + word, tile, tiles,
                 )  # fmt: skip
             if chunk == chunks - 1:
                 if op.adapted_rows[0]:
