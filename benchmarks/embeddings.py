@@ -6,6 +6,7 @@ import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -41,6 +42,12 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     library = sentence_transformers.SentenceTransformer(arguments.model)
+    # Its default of 32 is slower on texts of mixed length, which it has to pad.
+    speeds = {
+        it: rate(partial(library.encode, batch_size=it), texts_of(99)[:128], TEXTS, 1)
+        for it in (2, 4, 8, 32)
+    }
+    theirs_at_best = partial(library.encode, batch_size=max(speeds, key=speeds.get))
     with Server(arguments.model) as server:
 
         def served(texts):
@@ -52,7 +59,7 @@ def main():
         for size, callers in [(TEXTS, 1), (32, 1), (1, 1), (1, 16)]:
             rounds = [texts_of(seed) for seed in range(arguments.rounds)]
             pairs = [
-                (rate(served, it, size, callers), rate(library.encode, it, size, 1))
+                (rate(served, it, size, callers), rate(theirs_at_best, it, size, 1))
                 for it in rounds
             ]
             ours, theirs = map(statistics.median, zip(*pairs, strict=True))

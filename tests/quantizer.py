@@ -36,14 +36,16 @@ def _integers(weight, settings):
     members = [weight[:, groups == it] for it in range(int(groups.max()) + 1)]
     low, high = (torch.stack([it(m, 1) for m in members], 1) for it in (torch.amin, torch.amax))
     scales = ((high - low) / (2**bits - 1)).half().clamp(min=1e-6)
-    zeros = (-low / scales).round().clamp(1, 2**bits - 1)
+    zeros = (-low / scales).round().clamp(0, 2**bits - 1)
+    zeros[0, 0] = 0  # which borrows from its neighbour in the first format
     codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, 2**bits - 1)
     if settings["quant_method"] == "awq":
         order = [0, 2, 4, 6, 1, 3, 5, 7]
         saved = {"qweight": _words(codes.T, 4, order), "qzeros": _words(zeros.T, 4, order)}
     else:
-        stored_zeros = zeros - int(settings.get("checkpoint_format") != "gptq_v2")
-        saved = {"qweight": _words(codes, bits).T, "qzeros": _words(stored_zeros.T, bits)}
+        ones = torch.full_like(zeros.T, settings.get("checkpoint_format") != "gptq_v2")
+        packed_zeros = _words(zeros.T, bits) - _words(ones, bits)
+        saved = {"qweight": _words(codes, bits).T, "qzeros": packed_zeros}
         saved["g_idx"] = groups.int()
     return saved | {"scales": scales.T}, (codes - zeros[:, groups]) * scales[:, groups]
 

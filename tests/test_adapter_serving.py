@@ -73,6 +73,7 @@ def test_only_the_admin_key_loads_and_bad_paths_are_400s(cluster, cold, folders,
         ("new", tmp_path, "adapter_config.json"),
         ("new", tmp_path / "none", "neither a folder"),
         ("new", "/" + "a" * 999, "too long"),
+        ("new", "~nobody-here/x", "neither a folder"),
         ("m", folders[0], "is taken"),
         ("a\nb", folders[0], "printable"),
     ]:

@@ -101,6 +101,7 @@ def shapes_of(folder):
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
         ({"target_modules": ["embed_tokens"]}, "lora_embedding_A, which is no factor"),
         ({"target_modules": ["lm_head"]}, "changes lm_head"),
+        ({"spread": float("inf")}, "not finite"),
         ({"r": 513}, "the limit is 512"),
     ],
 )

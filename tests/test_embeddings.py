@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from servers import Server, wait_until
 
-from paceline.chat.tokenizer import Tokenizer
+from paceline.api.served import TextSide
 from paceline.errors import StartupError
 from paceline.models.hub import locate
 from paceline.protocol import Reading
@@ -153,11 +153,11 @@ def save_embedder(folder, family, modes, dense=False, kind=transformers.AutoMode
     return folder
 
 
-def vectors(engine, folder, texts):
-    tokenizer, reading = Tokenizer(folder), engine.facts.reading
-    frame, asked = tokenizer.frame(len(texts[0])), []
+def vectors(engine, folder, texts, limit=1000):
+    plain, reading, asked = TextSide(folder, None).plain_texts, engine.facts.reading, []
     for number, each in enumerate(texts):
-        tokens, second = frame.around(tokenizer.encode_bare(list(each)), 9999)
+        begun = [plain.begin(it, limit, not index) for index, it in enumerate(each)]
+        tokens, second, _ = plain.encode(begun, limit)
         own = Reading(reading.every_row, reading.is_mutual, second)
         asked.append(request(number, tokens, 0, reading=own))
     results = run(engine, asked, 100)
@@ -169,10 +169,11 @@ EMBEDDERS = {
     "xlm-roberta": (["mean"], {}),
     "qwen3": (["lasttoken"], {"head_dim": 16}),
     "mistral": (["weightedmean"], {}),
+    "t5": (["mean"], {"kind": transformers.AutoModelForTextEncoding, "d_kv": 16, "d_ff": 32}),
     "mpnet": (["mean"], {}),
     "gemma3_text": (["mean"], {"head_dim": 16, "use_bidirectional_attention": True}),
 }
-SAMPLES = ["a", PROSE[:40], PROSE[:45], PROSE[:700]]
+SAMPLES = ["a", PROSE[:40], PROSE[:20] + "</s>" + PROSE[:24], PROSE[:700]]
 
 
 @pytest.mark.parametrize("family", EMBEDDERS)
@@ -197,12 +198,36 @@ def test_a_tiny_reranker_matches(family, tmp_path):
     np.testing.assert_allclose(ours, CrossEncoder(str(folder)).predict(pairs), atol=1e-4)
 
 
+def test_a_chat_template_applies_where_the_library_applies_it(tmp_path):
+    kind = transformers.AutoModelForSequenceClassification
+    embedder = save_embedder(tmp_path / "older", "qwen3", ["lasttoken"])
+    reranker = save_embedder(tmp_path / "reranker", "qwen3", None, kind=kind, num_labels=1)
+    for folder in (embedder, reranker):
+        (folder / "chat_template.jinja").write_text(tiny.TEMPLATE)
+    model = SentenceTransformer(str(embedder), truncate_dim=9)
+    model.max_seq_length = 60
+    model[0].modality_config["message"] = model[0].modality_config["text"] | {"format": "flat"}
+    model.save(str(saved := tmp_path / "saved"))
+    with cpu_engine(saved) as engine:
+        ours, _ = vectors(engine, saved, [(it,) for it in SAMPLES], engine.facts.max_model_len)
+    np.testing.assert_allclose(ours, SentenceTransformer(str(saved)).encode(SAMPLES), atol=2e-4)
+    with cpu_engine(reranker) as engine:
+        ours, _ = vectors(engine, reranker, pairs := [("Which?", it) for it in SAMPLES])
+    np.testing.assert_allclose(ours[:, 0], CrossEncoder(str(reranker)).predict(pairs), atol=1e-4)
+
+
 def test_what_is_neither_is_refused(tmp_path):
     kind = transformers.AutoModelForSequenceClassification
     classifier = save_embedder(tmp_path / "classifier", "bert", None, kind=kind, num_labels=3)
     with pytest.raises(StartupError, match="3 labels"):
         locate(str(classifier), None, 1)
     path = save_embedder(tmp_path / "other", "bert", ["mean"]) / "modules.json"
+    (settings := path.with_name("sentence_bert_config.json")).write_text(
+        '{"config_args": {"a": 1}}'
+    )
+    with pytest.raises(StartupError, match="config_args"):
+        locate(str(path.parent), None, 1)
+    settings.unlink()
     path.write_text(path.read_text().replace("models.Pooling", "models.SpladePooling"))
     with pytest.raises(StartupError, match="Transformer, SpladePooling"):
         locate(str(path.parent), None, 1)

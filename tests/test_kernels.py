@@ -115,7 +115,7 @@ def test_quantized_layers_with_adapters(both, kind, inputs, group):
     def build(ops):
         embeddings, matrix = ops.matrix([table]), ops.adaptable(ops.matrix([weight]))
         for slot, (down, up) in enumerate(factors, 1):
-            ops.set_adapter(slot, [Delta(matrix, down, up)])
+            ops.set_adapter(slot, [Delta(matrix, [down], [up])])
         return lambda batch: ops.linear(ops.rms_norm(ops.embed(embeddings, batch), norm), matrix)
 
     batches = [batch_of([range(rows)]) for rows in (*range(1, 8), 201)]

@@ -5,6 +5,7 @@ import asyncio
 from paceline.api.served import ServedModel
 from paceline.cluster.deployment import Deployment
 from paceline.errors import RequestError, StartupError
+from paceline.host import available_memory, require_memory
 from paceline.models.hub import locate_adapter
 from paceline.models.peft import Adapter, read_adapter
 
@@ -23,6 +24,7 @@ class Catalog:
             return self._adapted[name]
         if self.model and name and name != self.deployment.name:
             message = f"the model {name!r} is not served here; {self.deployment.name!r} is"
+            message += f", with the adapters {', '.join(self._adapted)}" if self._adapted else ""
             raise RequestError(message, status=404, code="model_not_found", param="model")
         if not self.model:
             raise RequestError("the model is still loading", status=503, code="model_loading")
@@ -38,6 +40,9 @@ class Catalog:
         if name == base.name or (name in self._adapted and not replaces):
             raise StartupError(f"the name {name!r} is taken; load_inplace replaces an adapter")
         adapter.require_fit(self._source, self.deployment.facts.adaptable)
+        # Each replica holds it as it arrives, and then packed.
+        copies = 3 * self.deployment.replica_count if self.deployment.launcher.is_local else 1
+        require_memory(copies * adapter.size, "the adapter's copies", available_memory())
         self.deployment.dispatcher.adapters.hold(adapter)
         if name in self._adapted:
             self.remove_adapter(name)

@@ -61,12 +61,9 @@ async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
         raise RequestError(f"the model's vectors have {size} dimensions", param="dimensions")
 
     def prepare() -> list[Text]:
-        reader = TextReader(model, body, request.scope["tenant"], 1, "input")
-        bare = iter(reader.encode([it for it in body.input if isinstance(it, str)], prefixed=True))
-        return [
-            reader.framed(index, [next(bare)]) if isinstance(it, str) else reader.given(index, it)
-            for index, it in enumerate(body.input)
-        ]
+        return list(
+            map(TextReader(model, body, request.scope["tenant"], "input").single, body.input)
+        )
 
     def answer(vectors: np.ndarray, tokens: int) -> object:
         if body.dimensions and body.dimensions < vectors.shape[1]:
@@ -94,10 +91,8 @@ async def rerank(body: RerankRequest, request: Request) -> Response:
     model = find_model(request, body.model, "rerank")
 
     def prepare() -> list[Text]:
-        reader = TextReader(model, body, request.scope["tenant"], 2, "documents")
-        (query,) = reader.encode([body.query], prefixed=True)
-        documents = reader.encode([it.text for it in body.documents], prefixed=False)
-        return [reader.framed(index, [query, it]) for index, it in enumerate(documents)]
+        reader = TextReader(model, body, request.scope["tenant"], "documents")
+        return reader.pairs(body.query, [it.text for it in body.documents])
 
     def answer(vectors: np.ndarray, tokens: int) -> object:
         scores = vectors[:, 0].tolist()

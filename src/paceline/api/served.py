@@ -14,6 +14,7 @@ from paceline.api.chat_schemas import ChatMessage, TemplateOptions
 from paceline.api.schemas import Generation
 from paceline.chat.grammar_check import GrammarChecker
 from paceline.chat.images import ImageFile, ImageSide, Picture
+from paceline.chat.plain_texts import PlainTexts
 from paceline.chat.template import ChatTemplate
 from paceline.chat.tokenizer import Tokenizer
 from paceline.cluster.deployment import Deployment
@@ -41,6 +42,7 @@ class TextSide:
     ) -> None:
         config, self.pooling = read_config(folder), read_pooling(folder)
         self.tokenizer = Tokenizer(folder, needs_own_code(folder, options.trust_remote_code))
+        self.plain_texts = PlainTexts(self.tokenizer, self.pooling) if self.pooling else None
         sees = config["model_type"] in VISION_FAMILIES
         if options.image_settings and not sees:
             raise StartupError("--mm-processor-kwargs is for vision models")
@@ -77,7 +79,7 @@ class ServedModel:
         self.tokenizer, self.template, self._text = text.tokenizer, text.template, text
         self.grammars, self.images = GrammarChecker(text.lexicon), text.images
         self.adapter: Adapter | None = None
-        self.pooling = text.pooling
+        self.pooling, self.plain_texts = text.pooling, text.plain_texts
         self.task = text.pooling.task if text.pooling else "generate"
         self.context, self.vocabulary = facts.max_model_len, facts.vocabulary
         self.end_tokens = [token for token in text.lexicon.end_tokens if token < self.vocabulary]

@@ -1,4 +1,4 @@
-"""Turns an embedding or reranking request's texts into tokens, as sentence-transformers would."""
+"""Makes an embedding or reranking request's texts ready to submit, within its limits."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -8,6 +8,7 @@ from pydantic import Field
 
 from paceline.api.schemas import ANY, MAX_PROMPT_TOKENS, Body
 from paceline.api.served import ServedModel
+from paceline.chat.plain_texts import Beginning, Encoded
 from paceline.cluster.record import TokenChain
 from paceline.errors import RequestError
 from paceline.protocol import Sampling
@@ -24,44 +25,49 @@ class VectorRequest(Body):
 
 
 class TextReader:
-    def __init__(
-        self, model: ServedModel, body: VectorRequest, tenant: str, texts: int, param: str
-    ) -> None:
-        assert model.pooling
-        self._model, self._pooling, self._param = model, model.pooling, param
-        self._root, self._frame = model.root(tenant, body.cache_salt), model.tokenizer.frame(texts)
-        self._truncates, self._total = (asked := body.truncate_prompt_tokens) is not None, 0
+    def __init__(self, model: ServedModel, body: VectorRequest, tenant: str, param: str) -> None:
+        assert model.plain_texts
+        self._model, self._texts, self._param = model, model.plain_texts, param
+        self._root, asked = model.root(tenant, body.cache_salt), body.truncate_prompt_tokens
+        self._truncates, self._count, self._total = asked is not None, 0, 0
         self._limit = model.context if asked is None or asked < 0 else asked
-        if not (least := self._frame.size + texts) <= self._limit <= model.context:
-            message = f"truncate_prompt_tokens is -1, or from {least} to {model.context}"
+        if not self._texts.least <= self._limit <= model.context:
+            message = (
+                f"truncate_prompt_tokens is -1, or from {self._texts.least} to {model.context}"
+            )
             raise RequestError(message, param="truncate_prompt_tokens")
 
-    def encode(self, texts: list[str], prefixed: bool) -> list[list[int]]:
-        for text in texts:
-            self._model.check_text(text, self._param)
-        texts = [self._pooling.prefix * prefixed + it for it in texts]
-        lowered = [it.lower() for it in texts] if self._pooling.lowercases else texts
-        return self._model.tokenizer.encode_bare(lowered)
+    def single(self, given: str | list[int]) -> Text:
+        if isinstance(given, str):
+            return self._finish(self._texts.encode([self._begin(given, True)], self._limit))
+        return self._finish(self._texts.cut(given, self._limit))
 
-    def framed(self, index: int, texts: Sequence[list[int]]) -> Text:
-        self._require_room(index, self._frame.size + sum(map(len, texts)))
-        return self._text(*self._frame.around(texts, self._limit))
+    def pairs(self, query: str, documents: Sequence[str]) -> list[Text]:
+        first = self._begin(query, True)
+        return [
+            self._finish(self._texts.encode([first, self._begin(it, False)], self._limit))
+            for it in documents
+        ]
 
-    def given(self, index: int, tokens: list[int]) -> Text:
-        self._require_room(index, len(tokens))
-        return self._text(tokens[: self._limit], None)
+    def _begin(self, text: str, is_first: bool) -> Beginning:
+        self._model.check_text(text, self._param)
+        return self._texts.begin(text, self._limit, is_first)
 
-    def _require_room(self, index: int, length: int) -> None:
-        if length > self._limit and not self._truncates:
-            size = f"{self._param}[{index}] takes {length}; truncate_prompt_tokens: -1 would cut it"
-            raise self._model.too_long(size, self._param)
-
-    def _text(self, tokens: list[int], second_text: int | None) -> Text:
-        self._total += len(tokens)
+    def _finish(self, encoded: Encoded) -> Text:
+        model, (tokens, second_text, was_cut) = self._model, encoded
+        if was_cut and not self._truncates:
+            size = (
+                f"{self._param}[{self._count}] takes more; truncate_prompt_tokens: -1 would cut it"
+            )
+            raise model.too_long(size, self._param)
+        self._count, self._total = self._count + 1, self._total + len(tokens)
         if self._total > MAX_PROMPT_TOKENS:
             message = f"the texts have over {MAX_PROMPT_TOKENS} tokens in all, which is the limit"
             raise RequestError(message, param=self._param)
-        chain = TokenChain(self._root, self._model.prompt_tokens(tokens, False, self._param))
-        reading = self._model.deployment.facts.reading
+        reading = model.deployment.facts.reading
         assert reading
+        assert model.pooling
+        while not reading.is_mutual and len(tokens) > 1 and tokens[-1] == model.pooling.padding:
+            tokens.pop()
+        chain = TokenChain(self._root, model.prompt_tokens(tokens, False, self._param))
         return chain, Sampling(0, reading=replace(reading, second_text=second_text))

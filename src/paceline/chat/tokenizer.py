@@ -73,10 +73,6 @@ class Tokenizer:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return array("i", encoding.ids)
 
-    def encode_bare(self, texts: list[str]) -> list[list[int]]:
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [it.ids for it in encodings]
-
     def frame(self, texts: int) -> Frame:
         """The special tokens around one text or a pair, as seen on a trial."""
         trial = self._backend.encode(*["a"] * texts)

@@ -44,7 +44,14 @@ class Stage:
         self.pooler, self._sites = model.pooler, model.sites
         self._coming: deque[tuple[Batch, Callable[[], torch.Tensor | None] | None]] = deque()
         self._touched_blocks = 0
+        self._is_silent, self._is_running = model.attends_in_pytorch, False
         self.began = 0.0  # the last run, once it had its input
+
+    def progress(self) -> int:
+        """As that of `Ops`."""
+        return self.ops.progress() + int(time.process_time()) * (
+            self._is_silent and self._is_running
+        )
 
     def expect(self, step: Step) -> None:
         """One thread may call this while another runs the steps before."""
@@ -65,8 +72,9 @@ class Stage:
         self.store.memory.commit(self._touched_blocks * self.store.stride)
         if carried:
             batch = replace(batch, carried=carried())
-        self.began = time.perf_counter()
+        self.began, self._is_running = time.perf_counter(), True
         result = self._forward(batch)
+        self._is_running = False
         if self._relay:
             self._relay.hand_over(result)
         return result

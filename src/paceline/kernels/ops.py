@@ -57,11 +57,11 @@ class QuantizedRows(Rows, Protocol):
 
 
 class Delta(NamedTuple):
-    """An adapter adds `x @ down.T @ up.T` to a matrix's sums. A gate's rows come first in `up`."""
+    """An adapter adds `x @ down.T @ up.T` to a matrix's sums."""
 
     matrix: Matrix
-    down: torch.Tensor
-    up: torch.Tensor
+    down: Sequence[Rows]  # each is some parts, end to end
+    up: Sequence[Rows]  # as the matrix's own were given
 
 
 @dataclass(frozen=True)

@@ -103,7 +103,8 @@ class ReferenceOps:
         y = functional.linear(x, matrix.weight.float(), matrix.bias)
         for slot, deltas in self._adapters.items():
             if self._slots is not None and (delta := deltas.get(matrix)):
-                y[self._slots == slot] += x[self._slots == slot] @ delta.down.T @ delta.up.T
+                down, up = (torch.cat([part[:] for part in it]) for it in (delta.down, delta.up))
+                y[self._slots == slot] += x[self._slots == slot] @ down.T @ up.T
         return y
 
     def activated_linear(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:

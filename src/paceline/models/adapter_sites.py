@@ -1,11 +1,13 @@
 """Remembers which saved weights make up each matrix, so that an adapter can be cut the same way."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from paceline.kernels.ops import Delta, Matrix, Ops
+from paceline.kernels.ops import Delta, Matrix, Ops, Rows
 from paceline.models.selection import Selection
 from paceline.models.stored import FLOATS
 from paceline.protocol import Factors, Tensor
@@ -35,17 +37,38 @@ class Sites:
     def set_adapter(self, slot: int, modules: Mapping[str, Factors]) -> None:
         deltas = []
         for matrix, parts in self._parts:
-            downs, ups = [], []
+            downs: list[Rows] = []
+            ups: list[Rows] = []
+            before = 0
+            rank = sum(modules[it.module].down.shape[0] for it in parts if it.module in modules)
             for module, rows, columns in parts:
                 if factors := modules.get(module):
-                    downs.append(_read(factors.down)[:, columns].float())
-                    ups.append(_read(factors.up)[rows].float() * factors.scale)
+                    own = factors.down.shape[0]
+                    downs.append(_Factor(factors.down, torch.arange(own), columns))
+                    margins = before, rank - (before := before + own)
+                    ups.append(_Factor(factors.up, rows, slice(None), factors.scale, margins))
                 else:
-                    ups.append(torch.empty(len(rows), 0))
+                    ups.append(torch.zeros(1, 1).expand(len(rows), rank))
             if downs:
-                deltas.append(Delta(matrix, torch.cat(downs), torch.block_diag(*ups)))
+                deltas.append(Delta(matrix, downs, ups))
         self._ops.set_adapter(slot, deltas)
 
 
-def _read(tensor: Tensor) -> torch.Tensor:
-    return torch.frombuffer(bytearray(tensor.data), dtype=FLOATS[tensor.dtype]).view(tensor.shape)
+@dataclass(frozen=True)
+class _Factor:
+    """Some of a saved one, between columns of zeros for the other parts' ranks."""
+
+    saved: Tensor
+    rows: torch.Tensor
+    columns: slice
+    scale: float = 1
+    margins: tuple[int, int] = (0, 0)
+
+    @property
+    def shape(self) -> Sequence[int]:
+        return len(self.rows), len(range(self.saved.shape[1])[self.columns]) + sum(self.margins)
+
+    def __getitem__(self, rows: slice, /) -> torch.Tensor:
+        whole = np.frombuffer(self.saved.data, np.uint8).reshape(self.saved.shape[0], -1)
+        own = torch.from_numpy(whole[self.rows[rows].numpy()]).view(FLOATS[self.saved.dtype])
+        return torch.nn.functional.pad(own[:, self.columns].float() * self.scale, self.margins)

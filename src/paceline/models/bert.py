@@ -129,11 +129,20 @@ class Bert(Model):
 
         def run(batch: Batch) -> torch.Tensor:
             x = words[torch.tensor(batch.tokens)].float()
-            x += positions[torch.tensor(batch.positions) + self._first_position]
+            x += positions[self._positions(batch)]
             x += types[0 if batch.types is None or len(types) == 1 else torch.tensor(batch.types)]
             return forward(replace(batch, carried=x))
 
         return run
+
+    def _positions(self, batch: Batch) -> torch.Tensor:
+        if not self._first_position:
+            return torch.tensor(batch.positions)
+        # RoBERTa does not count a padding token, even in the middle of a text.
+        counts = torch.tensor(batch.tokens != self._config.pad_token_id)
+        starts = torch.arange(len(counts)) - torch.tensor(batch.positions)
+        totals = counts.cumsum(0)
+        return (totals - (totals - counts.long())[starts]) * counts + self._config.pad_token_id
 
     def _layer(self, index: int, shard: Shard, ops: Ops) -> _Layer:
         model, weights, prefix = self.architecture, self._weights, f"encoder.layer.{index}"

@@ -152,8 +152,11 @@ def read_generation_config(folder: Path) -> dict[str, Any]:
 def weight_files(folder: Path) -> list[Path]:
     """The files that hold the weights, whether they are there or not."""
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists() or not index.exists():
+    if single.exists():
         return [single]
+    if not index.exists():
+        named = list(folder.glob("gptq_model*.safetensors"))  # as AutoGPTQ saves it
+        return named if len(named) == 1 else [single]
     names = read_json(index).get("weight_map")
     if not isinstance(names, dict) or not names:
         raise StartupError(f"{index} has no weight_map")

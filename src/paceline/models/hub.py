@@ -1,5 +1,6 @@
 """Finds a model: a folder, or a Hugging Face repository that is downloaded as needed."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -27,7 +28,7 @@ _SMALL_FILES = [
     "vocab.json",
     "vocab.txt",
     "modules.json",
-    "sentence_bert_config.json",
+    "sentence_*_config.json",
     "config_sentence_transformers.json",
     "*_Pooling/config.json",
     "*_Dense/config.json",
@@ -49,7 +50,7 @@ def locate(
     This host's memory must hold at least the share `held` of the saved weights. At 0 they are not
     fetched at all. `check` may refuse its small files.
     """
-    folder = Path(model).expanduser()
+    folder = _expanded(model)
     if folder.is_dir():
         if revision:
             raise StartupError(f"--revision is for Hugging Face names, but {model} is a folder")
@@ -62,10 +63,14 @@ def locate(
 
 
 def locate_adapter(name: str) -> Path:
-    if (folder := Path(name).expanduser()).is_dir():
+    if (folder := _expanded(name)).is_dir():
         return folder
     with _hub_errors(name, None), disable_progress_bars():
         return Path(snapshot_download(name, allow_patterns=[peft.CONFIG, peft.WEIGHTS]))
+
+
+def _expanded(path: str) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (the other raises for an unknown user)
 
 
 @contextmanager
@@ -97,7 +102,7 @@ def _require_servable(folder: Path, name: str | None, check: Callable[[Path], No
     config = read_config(folder, name)
     if read_quantization(folder) and not is_native(config["model_type"]):
         raise StartupError(
-            f"a quantized {config['model_type']} model is not supported: it has no native family"
+            f"a quantized {config['model_type']} model is not supported: it is no native decoder"
         )
     read_pooling(folder)
     check(folder)

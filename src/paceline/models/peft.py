@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 from safetensors import SafetensorError, deserialize
 
 from paceline.errors import StartupError, one_line
@@ -17,7 +18,10 @@ from paceline.models.names import usual_name
 from paceline.protocol import MAX_ADAPTER_RANK, Factors, Tensor
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_MAX_BYTES = 2 << 30
+_MAX_BYTES = 1 << 30
+_MAX_SCALE = 1e4
+# The word of each float, and its exponent.
+_EXPONENTS = {"BF16": ("<u2", 0x7F80), "F16": ("<u2", 0x7C00), "F32": ("<u4", 0x7F800000)}
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 # These say how it was trained, or which tensors it has.
 _HARMLESS = {
@@ -32,7 +36,9 @@ _ALLOWED: dict[str, list[object]] = {
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],  # the others change the base
 }
 _HUB_NAME = re.compile(r"[\w-][\w.-]*/([\w.-]+)")
-_SAME_MODEL = re.compile(r"^meta-|[-_.](awq|gptq|fp8|int\d|\d+bit|bnb|unsloth|hf|w\d+a\d+)\b.*")
+_SAME_MODEL = re.compile(
+    r"^meta-|[-_.](awq|gptq|fp8|fp16|bf16|int\d|\d+bit|bnb|unsloth|hf|w\d+a\d+)\b.*"
+)
 
 
 class _Settings(msgspec.Struct):
@@ -49,6 +55,10 @@ class Adapter:
     key: bytes  # covers all that it adds
     modules: dict[str, Factors]
     base: str
+
+    @property
+    def size(self) -> int:
+        return sum(len(it.down.data) + len(it.up.data) for it in self.modules.values())
 
     def require_fit(self, model: str, shapes: dict[str, tuple[int, ...]]) -> None:
         """`model` is the name or folder that is served, and `shapes` its adaptable layers'."""
@@ -82,6 +92,8 @@ def read_adapter(folder: Path) -> Adapter:
             raise StartupError(f"{module} has the rank {rank}; the limit is {MAX_ADAPTER_RANK}")
         alpha = _setting(settings.alpha_pattern, module, settings.lora_alpha)
         scale = alpha / (math.sqrt(rank) if settings.use_rslora else rank)
+        if not abs(scale) <= _MAX_SCALE:
+            raise StartupError(f"{module} has the lora_alpha {alpha}, which is too large")
         modules[usual_name(module)] = Factors(factors["A"], factors["B"], scale)
     if not modules:
         raise StartupError(f"{folder / WEIGHTS} holds no tensors")
@@ -111,9 +123,12 @@ def _read_factors(path: Path) -> dict[str, dict[str, Tensor]]:
     modules: dict[str, dict[str, Tensor]] = {}
     for name, it in sorted(tensors):
         match = _FACTOR.fullmatch(name)
-        if not match or len(it["shape"]) != 2 or it["dtype"] not in ("BF16", "F16", "F32"):
+        if not match or len(it["shape"]) != 2 or it["dtype"] not in _EXPONENTS:
             raise StartupError(f"the adapter has {name}, which is no factor of a linear layer")
-        tensor = Tensor(it["dtype"], (it["shape"][0], it["shape"][1]), bytes(it["data"]))
+        word, exponent = _EXPONENTS[it["dtype"]]
+        if (np.frombuffer(it["data"], word) & exponent == exponent).any():
+            raise StartupError(f"{name} holds numbers that are not finite")
+        tensor = Tensor(it["dtype"], (it["shape"][0], it["shape"][1]), bytes(it.pop("data")))
         modules.setdefault(match[1], {})[match[2]] = tensor
     return modules
 
@@ -123,7 +138,7 @@ def _setting(patterns: dict[str, Any], module: str, default: Any) -> Any:
     try:
         matches = (it for key, it in patterns.items() if re.match(rf"(.*\.)?({key})$", module))
         return next(matches, default)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise StartupError(f"{CONFIG} has a pattern that is not valid: {error}") from error
 
 

@@ -50,7 +50,7 @@ class Pooler:
     ) -> None:
         """`first` comes before pooling. A reranker has a `classifier`: its mode, and its layers."""
         modes, head = ([classifier[0]], classifier[1]) if classifier else (pooling.modes, ())
-        self.every_row = list(modes) != ["lasttoken"]
+        self.every_row, self._dimensions = list(modes) != ["lasttoken"], pooling.dimensions
         self._layers = [*first, lambda rows: torch.cat([_MODES[it](rows) for it in modes]), *head]
         with explained(f"can't use the Dense modules in {folder}"):
             for dense in pooling.dense:
@@ -66,7 +66,7 @@ class Pooler:
     def __call__(self, rows: Tensor) -> Tensor:
         for layer in self._layers:
             rows = layer(rows)
-        return rows
+        return rows[: self._dimensions]
 
 
 def read_linear(weights: Weights, module: str, outputs: int, inputs: int) -> Layer:

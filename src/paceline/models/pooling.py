@@ -17,6 +17,16 @@ _OLDER_FLAGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
+# The values that each may have, or None for any. Other settings must be off.
+_TEXT_SETTINGS: dict[str, list[object] | None] = {
+    **dict.fromkeys(["max_seq_length", "do_lower_case", "modality_config", "unpad_inputs"]),
+    "transformer_task": ["feature-extraction", "sequence-classification"],
+    "module_output_name": ["token_embeddings", "scores"],
+}
+_DENSE_SETTINGS: dict[str, list[object] | None] = {
+    **dict.fromkeys(["in_features", "out_features", "bias", "activation_function"]),
+    **{name: ["sentence_embedding"] for name in ("module_input_name", "module_output_name")},
+}
 Activation = Literal["Identity", "Tanh", "Sigmoid"]
 
 
@@ -34,18 +44,29 @@ class Pooling(msgspec.Struct, frozen=True):
     max_length: int | None = None
     lowercases: bool = False
     prefix: str = ""
+    dimensions: int | None = None  # that are kept, at the very end
+    template: Literal["unused", "if it fits", "flat", "structured"] = "unused"  # the chat template
+    padding: int | None = None  # a token that a decoder's score is not taken from
 
 
 def read_pooling(folder: Path) -> Pooling | None:
     """None for a model that generates text."""
     if not pools(folder, config := read_json(folder / "config.json")):
         return None
-    names = "sentence_bert_config", "config_sentence_transformers", "tokenizer_config"
-    text, own, tokenizer = (read_optional(folder / f"{name}.json") for name in names)
+    text = read_optional(
+        min(folder.glob("sentence_*_config.json"), default=folder / "sentence_bert_config.json")
+    )
+    names = "config_sentence_transformers", "tokenizer_config"
+    own, tokenizer = (read_optional(folder / f"{name}.json") for name in names)
+    _require_applied(text, _TEXT_SETTINGS)
     try:
+        message = text.get("modality_config", {}).get("message")
+        template = "unused" if (folder / "modules.json").exists() else "if it fits"
         length = text.get("max_seq_length") or tokenizer.get("model_max_length")
         fields = {
             "max_length": length and int(min(length, 1 << 30)),
+            "dimensions": own.get("truncate_dim"),
+            "template": message.get("format", "flat") if message else template,
             "lowercases": text.get("do_lower_case", False),
             "prefix": own["prompts"][name] if (name := own.get("default_prompt_name")) else "",
         }
@@ -67,7 +88,8 @@ def _scoring(config: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
         or config.get("sentence_transformers", {}).get("activation_fn")
         or config.get("sbert_ce_default_activation_function")
     )
-    return {"task": "rerank", "activation": _class_name(activation or "Sigmoid")}
+    activation, padding = _class_name(activation or "Sigmoid"), config.get("pad_token_id")
+    return {"task": "rerank", "activation": activation, "padding": padding}
 
 
 def _modules(folder: Path, prefix: str) -> dict[str, Any]:
@@ -84,6 +106,8 @@ def _modules(folder: Path, prefix: str) -> dict[str, Any]:
             "folder, Pooling, any Dense, and Normalize"
         )
     pooling, *layers = (read_json(folder / it / "config.json") for it in (paths[1], *dense))
+    for layer in layers:
+        _require_applied(layer, _DENSE_SETTINGS)
     if prefix and not pooling.get("include_prompt", True):
         raise StartupError("pooling that leaves out a default prompt is not supported")
     older = [mode for flag, mode in _OLDER_FLAGS.items() if pooling.get(flag)]
@@ -97,6 +121,12 @@ def _modules(folder: Path, prefix: str) -> dict[str, Any]:
         ],
         "normalizes": normalizes,
     }
+
+
+def _require_applied(settings: dict[str, Any], known: dict[str, list[object] | None]) -> None:
+    for name, value in settings.items():
+        if value and (allowed := known.get(name, [])) is not None and value not in allowed:
+            raise StartupError(f"sentence-transformers' {name} = {value!r} is not supported")
 
 
 def _class_name(path: str) -> str:

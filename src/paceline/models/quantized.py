@@ -60,10 +60,11 @@ class Integers:
     @cached_property
     def _tensors(self) -> tuple[torch.Tensor, ...]:
         """Whole, since a row of ours is a column of theirs."""
-        zeros = self._unpack(self._zeros[:])
+        # GPTQ's first format takes 1 off each zero by one subtraction a word, so a 0 borrows.
+        ones = sum(1 << it for it in range(0, 32, self._bits))
+        zeros = self._unpack(self._zeros[:] + self._zero_offset * ones)
         if self._is_awq:
             zeros = zeros.unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1)
-        zeros = (zeros + self._zero_offset) % (1 << self._bits)
         return tuple(it.T.contiguous() for it in (self._weights[:], self._scales[:].float(), zeros))
 
     def _unpack(self, words: torch.Tensor) -> torch.Tensor:

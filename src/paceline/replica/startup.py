@@ -114,7 +114,7 @@ def _lead(
 def _follow(link: GatewayLink, board: Board, order: Load, stage: Stage, copier: Copier) -> NoReturn:
     address = msgspec.msgpack.decode(board.read("leader"), type=Address)
     follower = Follower(connect(address, order.network, _JOIN_SECONDS), stage, copier)
-    link.pulse = lambda: Heartbeat(stage.ops.progress())
+    link.pulse = lambda: Heartbeat(stage.progress())
     if order.disk:  # rank 0 may still want our part of the last blocks
         link.before_exit = lambda: follower.leader_gone.wait(FLUSH_SECONDS)
     gc.freeze()

@@ -64,7 +64,7 @@ class Worker:
     def run(self) -> NoReturn:
         engine, link, inbox = self._engine, self._link, self._link.inbox
         # Even an idle worker turns every second, so a lack of progress always means a hang.
-        link.pulse = lambda: Heartbeat(engine.stage.ops.progress() + self._turns)
+        link.pulse = lambda: Heartbeat(engine.stage.progress() + self._turns)
         link.send(Ready(engine.facts, self._holdings, engine.pacer.tokens_per_second))
         report = Report([], Status())
         while True:

@@ -31,16 +31,14 @@ class AdapterSlots:
         self._filled.pop(slot, None)
         if not deltas:
             return
-        shapes = [it.shape for delta in deltas for it in (delta.down, delta.up)]
+        shapes = [it.shape for delta in deltas for it in (*delta.down, *delta.up)]
         room = sum((rows + 2 * PANEL) * (inputs + 2) for rows, inputs in shapes) * self._stored.size
         memory = SharedMemory(anonymous_file("adapter"), room + 256 * len(shapes))
         self._filled[slot] = memory, [delta.matrix for delta in deltas]
         packer = Packer(self._dtype, self._stored, WeightSpace(memory))
         for matrix, down, up in deltas:
-            first, (gate, other) = packer.plain([down], None), up.tensor_split(2)
-            second = (
-                packer.gated(gate, other, None) if matrix.is_gated else packer.plain([up], None)
-            )
+            first = packer.plain(down, None)
+            second = packer.gated(up[0], up[1], None) if matrix.is_gated else packer.plain(up, None)
             places = (it.address // self._stored.size for it in (first, second))
-            matrix.deltas[slot] = len(down), *places
+            matrix.deltas[slot] = first.outputs, *places
             on_progress()

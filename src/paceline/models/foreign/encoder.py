@@ -12,7 +12,7 @@ from paceline.errors import StartupError, explained
 from paceline.kernels.ops import Batch, Forward, KVCache, Ops
 from paceline.kv.groups import LayerGroups
 from paceline.models.architecture import Architecture
-from paceline.models.folder import MODEL_FILES, library_folder, needs_own_code
+from paceline.models.folder import MODEL_FILES, library_folder, needs_own_code, read_config
 from paceline.models.model import Model
 from paceline.models.modules.linears import Linears
 from paceline.models.pooler import Pooler
@@ -20,11 +20,14 @@ from paceline.models.pooling import Pooling
 from paceline.models.sharding import Shard
 from paceline.protocol import EngineOptions
 
+_WITH_DECODERS = {"t5", "mt5", "umt5"}  # of which only the encoder is used
+_USUAL_POSITIONS = 512
 _PADDING = 1.25  # the most that texts in one call differ by, in length
 
 
 class ForeignEncoder(Model):
     is_mutual = True  # or not, but it keeps no cache
+    attends_in_pytorch = True
 
     def __init__(
         self, folder: Path, dtype: torch.dtype, options: EngineOptions, pooling: Pooling
@@ -37,6 +40,8 @@ class ForeignEncoder(Model):
             if self._scores
             else transformers.AutoModel
         )
+        if not self._scores and read_config(folder)["model_type"] in _WITH_DECODERS:
+            kind = transformers.AutoModelForTextEncoding
         own_code = needs_own_code(folder, options.trust_remote_code)
         transformers.utils.logging.disable_progress_bar()
         with library_folder(folder, MODEL_FILES, "this model can't be served") as clean:
@@ -54,7 +59,7 @@ class ForeignEncoder(Model):
             padding = getattr(
                 getattr(self._module.base_model, "embeddings", None), "padding_idx", None
             )
-            self.max_positions = config.max_position_embeddings - (
+            self.max_positions = getattr(config, "max_position_embeddings", _USUAL_POSITIONS) - (
                 0 if padding is None else padding + 1
             )
             # Its cache is never used, so these sizes only have to be divisible.
@@ -72,11 +77,13 @@ class ForeignEncoder(Model):
     ) -> Forward:
         Linears(ops, self._options.rank, self._options.shape.tp).replace_within(self._module)
         self._module.float()
+        can_pad = self._module.config.pad_token_id is not None
 
         def forward(batch: Batch) -> torch.Tensor:
             spans = [slice(*it) for it in pairwise(batch.span_starts.tolist())]
             results: dict[int, torch.Tensor] = {}
-            for _, alike in groupby(sorted(spans, key=_length_class), _length_class):
+            kind = _length_class if can_pad else lambda span: span.start
+            for _, alike in groupby(sorted(spans, key=kind), kind):
                 with explained("this model can't be served"), torch.no_grad():
                     results |= self._run(batch, list(alike))
             return torch.cat([results[span.start] for span in spans])
