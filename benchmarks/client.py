@@ -64,6 +64,11 @@ class Client:
         body = self._tokenizer.decode(self._tokens[start : start + tokens - 8])
         return f"{self._random.randrange(100_000, 1_000_000)}. {body}"
 
+    def chat(self, question):
+        return self._tokenizer.library.apply_chat_template(
+            [{"role": "user", "content": question}], tokenize=False, add_generation_prompt=True
+        )
+
     async def complete(self, prompt, tokens, timing=None, **fields):
         """Pass a `timing` to watch it fill."""
         request = {"model": self._model, "prompt": prompt, "max_tokens": tokens, **self._sampling}

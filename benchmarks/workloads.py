@@ -67,6 +67,22 @@ async def adapters(client):
     return await _tokens_per_second(*map(ask, range(32)))
 
 
+async def typos(client):
+    """One user has a text of 400 words written again, without its typos."""
+    words = client.text(900).split()[:400]
+    for index in range(12, len(words), 25):
+        words[index] = words[index][1::-1] + words[index][2:]
+    prompt = client.chat(
+        f"Fix the typos in this text, and give all of it back:\n\n{' '.join(words)}"
+    )
+
+    async def ask():
+        await client.complete(prompt, 400, temperature=0)
+        return 400
+
+    return await _tokens_per_second(ask())
+
+
 async def long(client):
     return (await client.complete(client.text(4096), 16)).first_token
 
@@ -83,6 +99,6 @@ async def agents(client):
 
 
 WORKLOADS = {
-    workload.__name__: workload for workload in (solo, batch, schema, adapters, long, agents)
+    workload.__name__: workload for workload in (solo, batch, schema, adapters, typos, long, agents)
 }
 UNITS = dict.fromkeys(WORKLOADS, "tok/s") | {"start": "s", "long": "s"}

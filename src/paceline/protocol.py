@@ -52,6 +52,7 @@ class EngineOptions(msgspec.Struct, frozen=True):
     max_model_len: int | None = None
     max_num_seqs: int = 256
     kv_cache_bytes: int | None = None
+    speculate: bool = True
     trust_remote_code: bool = False
     image_settings: dict[str, Any] = {}  # over those of preprocessor_config.json
     role: Role = "both"

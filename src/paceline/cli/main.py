@@ -83,6 +83,10 @@ def serve(
         list[str] | None,
         _option("Model", "LoRA adapters, to serve under these names.", metavar="NAME=PATH..."),
     ] = None,
+    speculate: Annotated[
+        Literal["auto", "off"],
+        _option("Model", "Guess tokens from the text. It changes no answer."),
+    ] = "auto",
     trust_remote_code: Annotated[
         bool, _option("Model", "Run the code in the model's folder.", "--trust-remote-code")
     ] = False,
@@ -155,6 +159,7 @@ def serve(
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
         kv_cache_bytes=kv_cache_size,
+        speculate=speculate == "auto",
         trust_remote_code=trust_remote_code,
         image_settings=parse_settings(mm_processor_kwargs),
     )

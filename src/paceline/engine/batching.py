@@ -22,6 +22,8 @@ def flatten(plan: Plan, touched_blocks: int) -> tuple[Step, dict[Sequence, range
         stop = sequence.planned
         start = stop - plan[sequence]
         tokens += sequence.tokens[start:stop]
+        tokens.extend(sequence.guesses)
+        stop += len(sequence.guesses)
         positions.extend(range(start, stop))
         if (wanted := stop - max(start, sequence.first_output_position)) > 0:
             owned[sequence] = range(len(output_rows), len(output_rows) + wanted)
@@ -37,7 +39,7 @@ def flatten(plan: Plan, touched_blocks: int) -> tuple[Step, dict[Sequence, range
         "table_starts": table_starts[:-1].tobytes(),
         "output_rows": output_rows.tobytes(),
     }
-    step, counts = Step(arrays, touched_blocks), [plan[it] for it in ordered]
+    step, counts = Step(arrays, touched_blocks), [plan[it] + len(it.guesses) for it in ordered]
     if any(sequence.adapter for sequence in ordered):
         arrays["adapters"] = _by_row([it.adapter for it in ordered], counts).tobytes()
     if ordered[0].is_mutual:
@@ -62,7 +64,7 @@ def _add_images(step: Step, ordered: list[Sequence], span_starts: "array[int]") 
     tokens, ends, turns = tokens.copy(), positions + 1, positions[:, None].repeat(3, axis=1)
     embeddings, given = [], 0
     for sequence, (first, last) in zip(ordered, pairwise(span_starts), strict=True):
-        start = sequence.planned - (last - first)
+        start = int(positions[first])
         turn_by_grids(sequence.image_runs, start, turns[first:last])
         for run, rows, data in overlaps(sequence.image_runs, start, sequence.planned):
             tokens[first:last][rows] = ~np.arange(given, given := given + rows.stop - rows.start)

@@ -40,6 +40,7 @@ class Engine:
             pool, facts.windows, options.max_num_seqs, options.shape.pp, facts.largest_chunk
         )
         self.pacer = Pacer(gentle=options.role == "decode")
+        self._speculates = options.speculate
         self.sights, self.encoder = Sights(), ImageEncoder(stage.tower)
         self._rows: deque[dict[Sequence, range]] = deque()  # of the logits of each step in flight
         # Told of each step that the other ranks must run.
@@ -67,7 +68,8 @@ class Engine:
         """
         scheduler, preemptions = self.scheduler, self.scheduler.preemptions
         encoded, refusals = self._encode() if self.stage.tower else ([], [])
-        while plan := scheduler.schedule(budget or self.pacer.budget(scheduler)):
+        least_chance = self.pacer.least_chance if self._speculates else 1
+        while plan := scheduler.schedule(budget or self.pacer.budget(scheduler), least_chance):
             self._launch(plan)
         if self.stage.tower:
             self._want_images()  # those of newcomers
@@ -78,8 +80,9 @@ class Engine:
             outputs = self._conclude(
                 logits, {it: rows[it] for it in scheduler.land() if it in rows}
             )
-            computed = sum(plan.values())
-            self.pacer.observe(plan, time.perf_counter() - self.stage.began)
+            guessed = sum(len(it.tokens) - 1 for it in outputs if it.tokens)
+            computed = sum(plan.values()) + guessed
+            self.pacer.observe(plan, guessed, time.perf_counter() - self.stage.began)
         status = Status(len(scheduler.running), len(scheduler.waiting), scheduler.pool.in_use)
         preempted = scheduler.preemptions - preemptions
         changes = scheduler.pool.take_changes()
@@ -120,7 +123,7 @@ class Engine:
             caught_up = not sequence.uncomputed
             if sequence.sampling.reading:
                 sequence.pooled_rows.append(logits[own.start : own.stop].clone())
-            elif len(own) > caught_up:
+            elif len(own) - len(sequence.guesses) > caught_up:
                 score_prompt(sequence, logits[own.start : own.stop - caught_up])
             if not caught_up:
                 continue
@@ -130,14 +133,26 @@ class Engine:
                 output.prompt_logprobs = sequence.prompt_logprobs
                 output.cached_tokens = sequence.cached_tokens or 0
             if sequence.sampling.max_tokens:
-                drawing[sequence] = own[-1]
+                drawing[sequence] = own[-1] - len(sequence.guesses)
             elif sequence.sampling.reading:
                 self._pool(sequence, output)
             else:
                 output.finish = "length"
 
-        drawn = draw_tokens(self.stage.ops, logits, drawing) if drawing else []
-        for sequence, (token, logprobs) in zip(drawing, drawn, strict=True):
+        while drawing:
+            drawing = self._draw(logits, drawing, outputs)
+        for output in outputs.values():
+            if output.finish or output.error:
+                self.scheduler.remove(output.id)
+        return list(outputs.values())
+
+    def _draw(
+        self, logits: torch.Tensor, rows: dict[Sequence, int], outputs: dict[Sequence, Output]
+    ) -> dict[Sequence, int]:
+        """Add a token to each output. Return the next rows of those whose token was guessed."""
+        following = {}
+        drawn = draw_tokens(self.stage.ops, logits, rows)
+        for sequence, (token, logprobs) in zip(rows, drawn, strict=True):
             output = outputs[sequence]
             if sequence.guide and (problem := sequence.guide.error):
                 output.error = f"the schema or grammar can't be followed: {problem}"
@@ -145,12 +160,14 @@ class Engine:
             elif token < 0:
                 output.error = "the model's logits are not finite, so no token can be drawn"
             else:
-                output.tokens, output.logprobs = [token], logprobs
+                guessed = sequence.guesses[len(output.tokens) :][:1]
+                output.tokens.append(token)
+                output.logprobs += logprobs
                 output.finish = sequence.append(token)
-        for output in outputs.values():
-            if output.finish or output.error:
-                self.scheduler.remove(output.id)
-        return list(outputs.values())
+                if guessed == [token] and not output.finish:
+                    self.scheduler.confirm(sequence)
+                    following[sequence] = rows[sequence] + 1
+        return following
 
     def _pool(self, sequence: Sequence, output: Output) -> None:
         assert self.stage.pooler

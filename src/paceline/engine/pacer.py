@@ -7,6 +7,9 @@ STEP_SECONDS = 0.25  # what a prompt may add to a running stream's wait for its 
 _UNWATCHED_STEP_SECONDS = 0.75  # with no stream running, only newcomers wait
 _GENTLE_BACKLOG = 256
 _GENTLE_SHARE = 0.4  # of a step of streams alone
+_GUESS_COST = 1.2  # in prompt tokens, which need no logits
+_HOPELESS = 0.9
+_RATE_WEIGHT = 0.2  # of the latest step
 
 
 class Pacer:
@@ -15,11 +18,24 @@ class Pacer:
         self._gentle = gentle
         self.tokens_per_second = 0.0
         self._quiet_seconds = 0.0  # of the last step that held no prompt
+        self._stream_rate = 0.0  # tokens a second, in such steps
 
-    def observe(self, plan: Plan, seconds: float) -> None:
+    @property
+    def least_chance(self) -> float:
+        """A guess pays if it gives tokens faster than the streams are getting them."""
+        if not self._stream_rate or not self.tokens_per_second:
+            return 1
+        chance = _GUESS_COST * self._stream_rate / self.tokens_per_second
+        return chance if chance < _HOPELESS else 1
+
+    def observe(self, plan: Plan, guessed: int, seconds: float) -> None:
+        """`guessed` counts the step's guesses that were right."""
         tokens = sum(plan.values())
         if tokens == len(plan):
-            self._quiet_seconds = seconds
+            self._quiet_seconds, rate = seconds, (tokens + guessed) / seconds
+            self._stream_rate += (
+                _RATE_WEIGHT * (rate - self._stream_rate) if self._stream_rate else rate
+            )
         elif tokens >= MIN_BUDGET:
             self.tokens_per_second = tokens / seconds
 

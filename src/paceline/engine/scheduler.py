@@ -2,9 +2,11 @@
 
 from array import array
 from collections import deque
+from itertools import islice
 from typing import TypeAlias
 
 from paceline.engine.sequence import Sequence
+from paceline.engine.speculation import MAX_GUESSES
 from paceline.fairness import in_turns
 from paceline.kv.groups import Window, first_needed, names_needed, peak_blocks, resume_point
 from paceline.kv.keys import BLOCK_TOKENS, blocks_for
@@ -45,8 +47,11 @@ class Scheduler:
         if (sequence := self.running.pop(sequence_id, None)) and not sequence.in_flight:
             self._release(sequence)
 
-    def schedule(self, budget: int) -> Plan:
-        """Plan a step: streams' next tokens, and up to `budget` tokens of prompts."""
+    def schedule(self, budget: int, least_chance: float = 1) -> Plan:
+        """Plan a step: streams' next tokens, and up to `budget` tokens of prompts.
+
+        A step of streams alone also gets the guesses that have `least_chance` of being right.
+        """
         if len(self.in_flight) >= self.stages or any(next(iter(it)).alone for it in self.in_flight):
             return {}
         self._admit()
@@ -56,6 +61,9 @@ class Scheduler:
                 self._make_room(sequence, plan)
         for sequence, count in plan.items():
             sequence.in_flight += count
+            sequence.guesses = []
+        if least_chance < 1 and all(it.has_output and it.uncomputed == 1 for it in plan):
+            self._add_guesses(plan, least_chance)
         if plan:
             self.in_flight.append(plan)
         return plan
@@ -71,6 +79,29 @@ class Scheduler:
             elif not sequence.in_flight:
                 self._release(sequence)
         return running
+
+    def confirm(self, sequence: Sequence) -> None:
+        """Record that its newest token was guessed in the step that has just landed."""
+        self._advance(sequence, 1)
+
+    def _add_guesses(self, plan: Plan, least_chance: float) -> None:
+        """They take no block that another sequence may need."""
+        left = MAX_GUESSES
+        spare = self.pool.available // len(self.windows) - len(self.running)
+        if any(it.uncomputed > 1 for it in self.running.values()) or self.waiting:
+            spare = 0
+        for sequence in plan:
+            blocks, length = len(sequence.tables[0]), len(sequence.tokens)
+            room = (blocks + (spare > 0)) * BLOCK_TOKENS - length
+            most = min(left, room, sequence.sampling.max_tokens - sequence.generated - 1)
+            sequence.guesses = list(
+                islice(sequence.guesser.guesses(sequence.tokens, least_chance), most)
+            )
+            left -= len(sequence.guesses)
+            if blocks_for(length + len(sequence.guesses)) > blocks:
+                spare -= 1
+                for table in sequence.tables:
+                    table.append(self.pool.allocate())
 
     def _choose(self, budget: int) -> Plan:
         together = [it for it in self.running.values() if not it.alone]
@@ -194,8 +225,8 @@ class Scheduler:
         """Blocks that a running sequence will take to compute the tokens that it knows."""
         length = len(sequence.tables[0])
         held = sum(length - first_needed(window, sequence.computed) for window in self.windows)
-        unallocated = (blocks_for(len(sequence.tokens)) - length) * len(self.windows)
-        return min(unallocated, self._peak(sequence) - held)
+        unallocated = max(0, blocks_for(len(sequence.tokens)) - length) * len(self.windows)
+        return min(unallocated, max(0, self._peak(sequence) - held))
 
 
 def _divide(prompts: list[Sequence], budget: int) -> Plan:

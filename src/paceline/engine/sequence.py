@@ -6,6 +6,7 @@ from typing import Any
 
 from paceline.engine.guide import Guide
 from paceline.engine.sights import Run, Sights, first_unseen
+from paceline.engine.speculation import Guesser
 from paceline.kv.keys import BLOCK_TOKENS, extend_keys
 from paceline.protocol import Finish, Logprobs, Submit
 
@@ -26,6 +27,8 @@ class Sequence:
         self.pooled_rows: list[Any] = []  # the last layer's so far, by step
         self.computed = 0
         self.in_flight = 0  # the tokens after those, in steps that have not landed
+        self.guesser = Guesser()
+        self.guesses: list[int] = []  # that follow its last token, while that is in flight
         self.has_output = False  # here: one that was resumed has generated tokens from the start
         self.cached_tokens: int | None = None  # found when it was first admitted
         self.prompt_logprobs: list[Logprobs] = []
