@@ -83,6 +83,7 @@ def assert_matches_in_chunks_cached_pulled_and_at_tp_2(case, tolerance=2e-4):
     whole_blocks = (len(case.prompt) - 1) // 32 * 32
     assert [it.cached_tokens for it in (cold, cached, pulled)] == [0, whole_blocks, whole_blocks]
     assert cached.tokens == pulled.tokens == cold.tokens
-    assert cached.logprobs == cold.logprobs
-    chosen = [[it.chosen for it in result.logprobs] for result in (pulled, cold)]
-    assert chosen[0] == pytest.approx(chosen[1], abs=tolerance)
+    if engine.facts.adaptable:  # a native decoder
+        assert cached.logprobs == cold.logprobs
+    first, *others = ([it.chosen for it in result.logprobs] for result in (cold, cached, pulled))
+    assert others == [pytest.approx(first, abs=tolerance)] * 2

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from paceline.kernels.cpu.target import FEATURES
+from paceline.kernels.cpu.target import FEATURES, LANES
 
 AVX2 = "+avx,+avx2,+fma,+f16c"
 TARGETS = {
@@ -34,6 +34,8 @@ def environment(target):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_kernels_match_the_reference_and_themselves(target):
+    if target == "avx2" and LANES == 8:
+        pytest.skip("every other test runs on this target")
     files = [Path(__file__).with_name(f"test_{name}.py") for name in ("kernels", "same_tokens")]
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files]
     result = subprocess.run(command, env=environment(target), capture_output=True, text=True)
