@@ -85,7 +85,7 @@ def test_only_the_admin_key_loads_and_bad_paths_are_400s(cluster, cold, folders,
 
 
 def test_a_request_keeps_its_version_through_a_reload_and_a_kill(cluster, folders):
-    prompt, fields = fresh_prompt(50), {"max_tokens": 1500}
+    prompt, fields = fresh_prompt(50), {"max_tokens": 300}
     expected = cold_bits(cluster, prompt, model="x", **fields)
     assert load(cluster, "moving", folders[0]).status_code == 200
 
@@ -94,7 +94,8 @@ def test_a_request_keeps_its_version_through_a_reload_and_a_kill(cluster, folder
         assert load(cluster, "moving", folders[2], load_inplace=True).status_code == 200
         cluster.kill(replica)
 
-    assert interrupted(cluster, prompt, interrupt, model="moving", **fields) == expected
+    with cluster.fault("slow-steps"):
+        assert interrupted(cluster, prompt, interrupt, model="moving", **fields) == expected
     assert cluster.metric("migrations_total") == 1
     cluster.wait_until_ready()
     on_each = partial(cold_bits, cluster, prompt, model="moving")

@@ -1,8 +1,6 @@
 """Embedding and reranking models, against sentence-transformers."""
 
 import json
-import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
 
@@ -15,7 +13,7 @@ from clusters import Cluster
 from engines import cpu_engine, parallel_engine, request, run
 from safetensors.torch import save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from servers import Server, wait_until
+from servers import Server
 
 from paceline.api.served import TextSide
 from paceline.errors import StartupError
@@ -109,9 +107,10 @@ def test_a_killed_replica_costs_no_text(embedder):
     texts = TEXTS[:6] * 100
     expected = np.tile(embed(embedder, TEXTS[:6]), (100, 1))
     with ThreadPoolExecutor(1) as pool:
-        answer = pool.submit(embed, embedder, texts)
-        wait_until(lambda: embedder.replicas()[0]["running"])
-        os.kill(embedder.replicas()[0]["pids"][0], signal.SIGKILL)
+        with embedder.fault("stuck-step") as wait_until_stuck:
+            answer = pool.submit(embed, embedder, texts)
+            wait_until_stuck()
+            embedder.kill("replica-0")
         assert (answer.result() == expected).all()
     assert embedder.metric("migrations_total") > 0
 

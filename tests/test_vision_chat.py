@@ -203,10 +203,14 @@ def test_prefill_and_decode_encode_once_and_equal_cold(single, cluster, padding)
 
 def test_a_killed_stream_goes_on(single, cluster):
     content = noise(20, 20, 50), "Describe it"
-    with cluster.stream("/v1/chat/completions", **body(*content, max_tokens=1500)) as response:
+    fields = {"max_tokens": 300, "temperature": 2, "frequency_penalty": 2}
+    with (
+        cluster.fault("slow-steps"),
+        cluster.stream("/v1/chat/completions", **body(*content, **fields)) as response,
+    ):
         chunks = events(response)
         first = [next(chunks) for _ in range(5)]
         cluster.kill(response.headers["x-paceline-replica"])
         choices = [it for chunk in (*first, *chunks) for it in chunk["choices"]]
     assert cluster.metric("migrations_total") == 1
-    assert bits(choices) == cold_bits(single, *content, max_tokens=1500)
+    assert bits(choices) == cold_bits(single, *content, **fields)

@@ -64,7 +64,7 @@ def test_neighbours_chunks_and_preemption_change_no_bit(family, tmp_path):
     with cpu_engine(folder, threads=1) as engine:
         alone = [run(engine, [it], 576)[0].logprobs for it in asked]
         size = 22 * engine.stage.store.stride
-    with cpu_engine(folder, kv_cache_bytes=size) as engine:
+    with cpu_engine(folder, kv_cache_bytes=size, speculate=False) as engine:
         assert [it.logprobs for it in run(engine, asked, 20)] == alone
         assert engine.scheduler.preemptions
 
@@ -78,7 +78,7 @@ def test_streams_go_on_while_an_image_is_encoded(qwen, monkeypatch):
     monkeypatch.setattr("paceline.engine.engine.STEP_SECONDS", 0)
     case = tiny_case(qwen, "qwen2_5_vl", noise(60, 60), "?")
     asked = request(1, case.prompt, images=case.images, logprobs=0)
-    with cpu_engine(qwen) as engine:
+    with cpu_engine(qwen, speculate=False) as engine:
         engine.scheduler.add(stream := Sequence(request(0, [5], 4000)))
         engine.scheduler.add(Sequence(asked, sights=engine.sights))
         while not engine.encoder.current:
