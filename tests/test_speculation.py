@@ -33,7 +33,7 @@ def results_of(engine, asked):
 
 @pytest.fixture
 def eager(monkeypatch):
-    monkeypatch.setattr(Pacer, "least_chance", 0.02)
+    monkeypatch.setattr(Pacer, "least_chance", lambda pacer, streams: 0.02)
 
 
 @pytest.mark.parametrize("blocks", [1000, 12])
@@ -76,6 +76,13 @@ def test_a_repeating_answer_takes_few_steps(eager, tmp_path):
         *map(tiny.token, [b"b", b"c", b"a"])
     ] * 100
     assert len(outputs) < 30
+
+
+def test_a_crowd_of_streams_stops_guesses_at_once():
+    pacer = Pacer(gentle=False)
+    pacer.observe({"prompt": 300}, 0, 1.0)
+    pacer.observe({"stream": 1}, 0, 0.02)
+    assert (pacer.least_chance(1), pacer.least_chance(32)) == (pytest.approx(0.2), 1)
 
 
 def test_it_backs_off_where_guesses_fail():

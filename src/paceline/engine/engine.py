@@ -68,7 +68,7 @@ class Engine:
         """
         scheduler, preemptions = self.scheduler, self.scheduler.preemptions
         encoded, refusals = self._encode() if self.stage.tower else ([], [])
-        least_chance = self.pacer.least_chance if self._speculates else 1
+        least_chance = self.pacer.least_chance(len(scheduler.running)) if self._speculates else 1
         while plan := scheduler.schedule(budget or self.pacer.budget(scheduler), least_chance):
             self._launch(plan)
         if self.stage.tower:

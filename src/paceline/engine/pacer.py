@@ -1,5 +1,7 @@
 """Sizes each step's share of prompt tokens by how long steps have been taking."""
 
+import math
+
 from paceline.engine.scheduler import Plan, Scheduler
 
 MIN_BUDGET = 48  # below this, reading the weights takes longer than computing with them
@@ -19,19 +21,22 @@ class Pacer:
         self.tokens_per_second = 0.0
         self._quiet_seconds = 0.0  # of the last step that held no prompt
         self._stream_rate = 0.0  # tokens a second, in such steps
+        self._shortest_seconds = math.inf
 
-    @property
-    def least_chance(self) -> float:
+    def least_chance(self, streams: int) -> float:
         """A guess pays if it gives tokens faster than the streams are getting them."""
         if not self._stream_rate or not self.tokens_per_second:
             return 1
-        chance = _GUESS_COST * self._stream_rate / self.tokens_per_second
+        # The measured rate lags when many streams have just begun.
+        unguessed = streams / (self._shortest_seconds + streams / self.tokens_per_second)
+        chance = _GUESS_COST * max(self._stream_rate, unguessed) / self.tokens_per_second
         return chance if chance < _HOPELESS else 1
 
     def observe(self, plan: Plan, guessed: int, seconds: float) -> None:
         """`guessed` counts the step's guesses that were right."""
         tokens = sum(plan.values())
         if tokens == len(plan):
+            self._shortest_seconds = min(self._shortest_seconds, seconds)
             self._quiet_seconds, rate = seconds, (tokens + guessed) / seconds
             self._stream_rate += (
                 _RATE_WEIGHT * (rate - self._stream_rate) if self._stream_rate else rate
