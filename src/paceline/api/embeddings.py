@@ -17,6 +17,7 @@ from paceline.api.schemas import Body, Prompt, as_prompts
 from paceline.api.served import ServedModel
 from paceline.api.text_reader import Text, TextReader, VectorRequest
 from paceline.api.vector_job import VectorJob
+from paceline.chat.tool_formats import Json
 from paceline.errors import RequestError
 
 MAX_INPUTS = 2048
@@ -65,7 +66,7 @@ async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
             map(TextReader(model, body, request.scope["tenant"], "input").single, body.input)
         )
 
-    def answer(vectors: np.ndarray, tokens: int) -> object:
+    def answer(vectors: np.ndarray, usage: Json) -> object:
         if body.dimensions and body.dimensions < vectors.shape[1]:
             vectors = vectors[:, : body.dimensions]
             if model.pooling and model.pooling.normalizes:
@@ -78,7 +79,6 @@ async def embeddings(body: EmbeddingRequest, request: Request) -> Response:
             {"object": "embedding", "index": index, "embedding": it}
             for index, it in enumerate(spelled)
         ]
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return {"object": "list", "model": model.name, "data": data, "usage": usage}
 
     return await _run(request, model, prepare, answer)
@@ -94,7 +94,7 @@ async def rerank(body: RerankRequest, request: Request) -> Response:
         reader = TextReader(model, body, request.scope["tenant"], "documents")
         return reader.pairs(body.query, [it.text for it in body.documents])
 
-    def answer(vectors: np.ndarray, tokens: int) -> object:
+    def answer(vectors: np.ndarray, usage: Json) -> object:
         scores = vectors[:, 0].tolist()
         best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
         results = [
@@ -102,7 +102,7 @@ async def rerank(body: RerankRequest, request: Request) -> Response:
             | ({"document": {"text": body.documents[index].text}} if body.return_documents else {})
             for index in best
         ]
-        usage, name = {"prompt_tokens": tokens, "total_tokens": tokens}, secrets.token_hex(12)
+        name = secrets.token_hex(12)
         return {"id": f"rerank-{name}", "model": model.name, "results": results, "usage": usage}
 
     return await _run(request, model, prepare, answer)
@@ -112,14 +112,15 @@ async def _run(
     request: Request,
     model: ServedModel,
     prepare: Callable[[], list[Text]],
-    answer: Callable[[np.ndarray, int], object],
+    answer: Callable[[np.ndarray, Json], object],
 ) -> Response:
     texts = await off_loop(request, model.deployment.quota, 1, prepare)
     job = VectorJob(model, texts, request.scope["tenant"])
     vectors = np.frombuffer(b"".join(await job.run(request)), np.float32).reshape(len(texts), -1)
 
     def spell() -> Response:
-        return json_response(answer(vectors, sum(len(chain.tokens) for chain, _ in texts)))
+        tokens = sum(len(chain.tokens) for chain, _ in texts)
+        return json_response(answer(vectors, {"prompt_tokens": tokens, "total_tokens": tokens}))
 
     response = await asyncio.to_thread(spell) if vectors.size > _QUICK_NUMBERS else spell()
     response.headers["x-paceline-replica"] = job.records[0].replica or ""

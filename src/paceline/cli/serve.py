@@ -129,8 +129,9 @@ async def _run_model(catalog: Catalog, options: ServerOptions, port: int) -> Non
 
     def check(folder: Path) -> None:
         needs_own_code(folder, options.engine.trust_remote_code)
+        settings = text_settings(read_config(folder))
         for _, shape in options.layout.replicas:
-            require_divisible(text_settings(read_config(folder)), shape)
+            require_divisible(settings, shape)
 
     held = _least_held(options) if deployment.launcher.is_local else 0
     folder = await asyncio.to_thread(locate, options.model, options.revision, held, check)

@@ -2,15 +2,17 @@
 
 import json
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from paceline.errors import StartupError, explained, one_line
 from paceline.kv.keys import digest
 from paceline.models.families import FAMILIES
 from paceline.models.vision.families import VISION_FAMILIES
+
+KnownSettings: TypeAlias = Mapping[str, list[object] | None]  # each one's values, or None for any
 
 VOCABULARIES = {"tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model"}
 MODEL_FILES = ("config.json", "model.safetensors.index.json", "[!.]*.safetensors", "*.py")
@@ -38,6 +40,13 @@ def read_json(path: Path, kind: type = dict) -> Any:
 
 def read_optional(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
+
+
+def require_applied(settings: dict[str, Any], known: KnownSettings, owner: str) -> None:
+    """A setting that we would ignore must be off."""
+    for name, value in settings.items():
+        if value and (allowed := known.get(name, [])) is not None and value not in allowed:
+            raise StartupError(f"{owner} has {name} = {value!r}, which is not supported")
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, deserialize
 from paceline.errors import StartupError, one_line
 from paceline.host import format_size
 from paceline.kv.keys import digest
-from paceline.models.folder import read_json
+from paceline.models.folder import read_json, require_applied
 from paceline.models.names import usual_name
 from paceline.protocol import MAX_ADAPTER_RANK, Factors, Tensor
 
@@ -103,10 +103,8 @@ def read_adapter(folder: Path) -> Adapter:
 
 def _read_settings(path: Path) -> _Settings:
     given = {name: value for name, value in read_json(path).items() if value is not None}
-    for name, value in given.items():
-        is_known = name in _HARMLESS or name in _Settings.__struct_fields__
-        if value and not is_known and value not in _ALLOWED.get(name, []):
-            raise StartupError(f"the adapter has {name} = {value!r}, which is not supported")
+    known = dict.fromkeys([*_HARMLESS, *_Settings.__struct_fields__], None) | _ALLOWED
+    require_applied(given, known, "the adapter")
     try:
         return msgspec.convert(given, _Settings)
     except msgspec.ValidationError as error:

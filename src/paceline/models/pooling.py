@@ -6,7 +6,14 @@ from typing import Any, Literal
 import msgspec
 
 from paceline.errors import StartupError
-from paceline.models.folder import is_classifier, pools, read_json, read_optional
+from paceline.models.folder import (
+    KnownSettings,
+    is_classifier,
+    pools,
+    read_json,
+    read_optional,
+    require_applied,
+)
 
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 _OLDER_FLAGS = {
@@ -17,13 +24,12 @@ _OLDER_FLAGS = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-# The values that each may have, or None for any. Other settings must be off.
-_TEXT_SETTINGS: dict[str, list[object] | None] = {
+_TEXT_SETTINGS: KnownSettings = {
     **dict.fromkeys(["max_seq_length", "do_lower_case", "modality_config", "unpad_inputs"]),
     "transformer_task": ["feature-extraction", "sequence-classification"],
     "module_output_name": ["token_embeddings", "scores"],
 }
-_DENSE_SETTINGS: dict[str, list[object] | None] = {
+_DENSE_SETTINGS: KnownSettings = {
     **dict.fromkeys(["in_features", "out_features", "bias", "activation_function"]),
     **{name: ["sentence_embedding"] for name in ("module_input_name", "module_output_name")},
 }
@@ -58,7 +64,7 @@ def read_pooling(folder: Path) -> Pooling | None:
     )
     names = "config_sentence_transformers", "tokenizer_config"
     own, tokenizer = (read_optional(folder / f"{name}.json") for name in names)
-    _require_applied(text, _TEXT_SETTINGS)
+    require_applied(text, _TEXT_SETTINGS, "its Transformer module")
     try:
         message = text.get("modality_config", {}).get("message")
         template = "unused" if (folder / "modules.json").exists() else "if it fits"
@@ -107,7 +113,7 @@ def _modules(folder: Path, prefix: str) -> dict[str, Any]:
         )
     pooling, *layers = (read_json(folder / it / "config.json") for it in (paths[1], *dense))
     for layer in layers:
-        _require_applied(layer, _DENSE_SETTINGS)
+        require_applied(layer, _DENSE_SETTINGS, "its Dense module")
     if prefix and not pooling.get("include_prompt", True):
         raise StartupError("pooling that leaves out a default prompt is not supported")
     older = [mode for flag, mode in _OLDER_FLAGS.items() if pooling.get(flag)]
@@ -121,12 +127,6 @@ def _modules(folder: Path, prefix: str) -> dict[str, Any]:
         ],
         "normalizes": normalizes,
     }
-
-
-def _require_applied(settings: dict[str, Any], known: dict[str, list[object] | None]) -> None:
-    for name, value in settings.items():
-        if value and (allowed := known.get(name, [])) is not None and value not in allowed:
-            raise StartupError(f"sentence-transformers' {name} = {value!r} is not supported")
 
 
 def _class_name(path: str) -> str:
