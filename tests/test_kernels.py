@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from paceline.expert_routing import ExpertRouting
+from paceline.kernels.cpu.linear import PLAIN, SLIM
 from paceline.kernels.cpu.ops import CpuOps
 from paceline.kernels.ops import (
     Attention,
@@ -83,8 +84,8 @@ def test_embedding_norm_and_linear_layers(both, inputs, middle):
 
 
 class RandomCodes:
-    def __init__(self, kind, outputs, groups):
-        self.shape, self.coding = (outputs, len(groups)), Coding(kind, groups)
+    def __init__(self, kind, outputs, groups, input_bits=16):
+        self.shape, self.coding = (outputs, len(groups)), Coding(kind, groups, input_bits)
         self._levels, count = 16 if kind == "int4" else 256, int(groups.max()) + 1
         values = torch.randint(self._levels, self.shape, dtype=torch.uint8)
         values[values % 128 == 127] = 0  # FP8's NaN
@@ -97,7 +98,7 @@ class RandomCodes:
         return Codes(*(it[rows] for it in self._codes))
 
     def __getitem__(self, rows):
-        (values, scales, zeros), (kind, groups) = self.codes(rows), self.coding
+        (values, scales, zeros), (kind, groups, _) = self.codes(rows), self.coding
         values = values.view(torch.float8_e4m3fn) if kind == "fp8" else values
         return (values.float() - zeros[:, groups]) * scales[:, groups]
 
@@ -121,6 +122,60 @@ def test_quantized_layers_with_adapters(both, kind, inputs, group):
     batches = [batch_of([range(rows)]) for rows in (*range(1, 8), 201)]
     adapted = [replace(it, adapters=(it.tokens // 4 + 1) % 4) for it in batches]
     assert_same(both, build, batches + adapted, least=2e-3)
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+@pytest.mark.parametrize("inputs", [64, 200, 4352])
+def test_inputs_of_8_bits_and_a_quantized_table(both, kind, inputs):
+    groups = torch.arange(inputs) // 64
+    table, weight = RandomCodes("int8", ROWS, groups, 8), RandomCodes(kind, 70, groups, 8)
+    table._codes.zeros.fill_(128)
+    norm = Norm(torch.full([inputs], inputs**-0.5), 1e-5)
+
+    def build(ops):
+        embeddings, matrix = ops.matrix([table]), ops.matrix([weight])
+        return lambda batch: ops.linear(ops.rms_norm(ops.embed(embeddings, batch), norm), matrix)
+
+    assert_same(both, build, [batch_of([range(it)]) for it in (*range(1, 8), 201)], least=4e-3)
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_the_largest_codes_and_inputs_do_not_overflow(both, kind):
+    weight = RandomCodes(kind, 1, torch.zeros(64, dtype=torch.int64), 8)
+    weight._codes.values.fill_(15 if kind == "int4" else 255)
+    weight._codes.zeros.zero_()
+    rows = torch.tensor([[1.0, 1], [-1, -1], [1, -1], [1, 0]]).repeat(1, 32)
+    fast = both[0]
+    matrix = fast.matrix([weight])
+    result = fast.function(lambda x, batch: fast.linear(x, matrix), 64, True)(rows, None)
+    torch.testing.assert_close(result, rows @ weight[:].T, rtol=0.01, atol=1e-3)
+
+
+@pytest.mark.parametrize("inputs", [8, 960, 2312])
+@pytest.mark.parametrize("spread", [0, 3, 30])
+def test_slim_weights_give_the_bits_of_plain_ones(inputs, spread):
+    torch.manual_seed(spread)
+    weight = (torch.randn(200, inputs) * 2 ** (spread * torch.randn(200, inputs))).bfloat16()
+    weight[torch.rand(weight.shape) < 1e-3] = 0
+    weight[7, 3], weight[150, 0], weight[64:128] = torch.inf, 1e-39, 0
+    space = WeightSpace(SharedMemory(anonymous_file("test"), 64 << 20))
+    ops = CpuOps(torch.bfloat16, 1, ROWS, space)
+    slim, used = ops.matrix([weight]), ops._packer._used
+    ops._packer._slims = False
+    plain = ops.matrix([weight])
+    assert (slim.form.coding, plain.form.coding) == (SLIM, PLAIN)
+    assert used < 1.01 * (ops._packer._used - used) + 2048
+
+    first, second = (
+        ops.function(lambda x, batch, it=it: ops.linear(x, it), inputs, True)
+        for it in (slim, plain)
+    )
+    for rows in (*range(1, 15), 200):
+        x = torch.randn(rows, inputs)
+        torch.testing.assert_close(first(x, None), second(x, None), rtol=0, atol=0, equal_nan=True)
+    assert ops.capture(lambda batch: ops.embed(slim, batch))(batch_of([range(200)])).equal(
+        weight.float()
+    )
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)

@@ -23,11 +23,11 @@ for folder in sys.argv[1:]:
 """
 
 
-def test_loading_takes_little_more_memory_than_the_weights(random_model):
+def test_loading_bf16_takes_less_memory_than_its_file(random_model):
     folder = locate(SMOL_360M, None, 1)
     output = subprocess.check_output([sys.executable, "-c", MEASURE, random_model, folder])
     baseline, peak = (1024 * int(kibibytes) for kibibytes in output.split())
-    assert peak - baseline < 1.15 * (folder / "model.safetensors").stat().st_size
+    assert peak - baseline < 0.93 * (folder / "model.safetensors").stat().st_size
 
 
 def test_the_fingerprint_covers_all_that_changes_a_block(random_model, tmp_path):
@@ -42,7 +42,8 @@ def test_the_fingerprint_covers_all_that_changes_a_block(random_model, tmp_path)
     config.write_text(config.read_text().replace('"rope_theta": 10000', '"rope_theta": 20000'))
     others = [fingerprint(copy), fingerprint(random_model, dtype="float16")]
     others += [fingerprint(tiny.save_random(tmp_path / str(seed), seed=seed)) for seed in (1, 2)]
-    assert len({same, *others}) == 5
+    others += [fingerprint(random_model, rounding=it) for it in ("int8", "int4")]
+    assert len({same, *others}) == 7
 
 
 def test_a_remembered_digest_notices_an_edit_in_place(tmp_path, monkeypatch):

@@ -60,6 +60,18 @@ def test_beside_streams_with_a_common_prefix(model, threads):
         assert bits(run(engine, requests)) == bits(run(engine, [it])[0] for it in requests)
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_with_a_long_context_divided_among_threads(name, tmp_path):
+    folder = tiny.save_random(tmp_path, max_position_embeddings=4096, **MODELS[name])
+    stem = random_prompt(2040)
+    prompts = [stem, stem[:1800] + stem[:9], stem[:5]]
+    requests = [request(i, prompt, 20, seed=i, **SAMPLING) for i, prompt in enumerate(prompts)]
+    with cpu_engine(folder, threads=1) as one, cpu_engine(folder, threads=7) as seven:
+        assert bits(run(seven, requests)) == bits(run(one, requests))
+        assert bits(run(seven, requests[:1])) == bits(run(one, requests[:1]))
+        assert seven.stage.ops._inputs.pieces._counts[1] > 1
+
+
 def test_after_preemption(model):
     folder, _ = model
     requests = [request(i, random_prompt(30, i), 150, seed=i, **SAMPLING) for i in range(12)]

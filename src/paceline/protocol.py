@@ -8,6 +8,7 @@ import msgspec
 FRAME_HEADER = struct.Struct("<I")  # the length of the MessagePack that follows
 
 DType: TypeAlias = Literal["auto", "bfloat16", "float16", "float32"]
+Rounding: TypeAlias = Literal["int8", "int4"] | None
 Finish: TypeAlias = Literal["stop", "length"]
 Role: TypeAlias = Literal["both", "prefill", "decode"]
 Transport: TypeAlias = Literal["auto", "tcp"]
@@ -49,6 +50,7 @@ class Budget(msgspec.Struct, frozen=True):
 
 class EngineOptions(msgspec.Struct, frozen=True):
     dtype: DType = "auto"
+    rounding: Rounding = None
     max_model_len: int | None = None
     max_num_seqs: int = 256
     kv_cache_bytes: int | None = None

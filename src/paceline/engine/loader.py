@@ -51,7 +51,7 @@ def load_stage(
     folder: Path, options: EngineOptions, ties: Ties, ops: Ops | None = None
 ) -> tuple[Stage, Facts]:
     """Load onto the CPU back end, unless other `ops` are given."""
-    weights = Weights(folder, ties.on_progress)
+    weights = Weights(folder, ties.on_progress, options.rounding)
     dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
     pooling = read_pooling(folder)
     source = _open_model(folder, weights, dtype, options, pooling)
@@ -84,6 +84,7 @@ def load_stage(
             model,
             source.identity,
             weights.quantization,
+            options.rounding,
             str(dtype),
             BLOCK_TOKENS,
             __version__,
@@ -123,6 +124,10 @@ def _open_model(
         return NativeModel(folder, weights, options, pooling)
     if pooling and is_bert(config) and not is_own:
         return Bert(folder, weights, pooling)
+    if options.rounding:
+        raise StartupError(
+            f"--quantization needs a native family, and {config['model_type']} is not one"
+        )
     # Their libraries take seconds to load.
     from paceline.models.foreign.encoder import ForeignEncoder
     from paceline.models.foreign.model import ForeignModel

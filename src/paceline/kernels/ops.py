@@ -36,6 +36,7 @@ class Rows(Protocol):
 class Coding(NamedTuple):
     kind: Literal["int4", "int8", "fp8"]  # the last is E4M3
     groups: torch.Tensor  # each input's
+    input_bits: int = 16  # to which integers' inputs may be rounded. For 8, a group is 64 at most
 
 
 class Codes(NamedTuple):

@@ -8,6 +8,7 @@ import torch
 
 from paceline.kernels.ops import Codes, Coding
 from paceline.models.quantized import Quantized
+from paceline.models.rounding import Rounded
 from paceline.models.stored import StoredTensor
 
 Source = TypeVar("Source")
@@ -39,7 +40,7 @@ class PlainSelection(_Selection[StoredTensor]):
         return self.source.take(self.rows[rows], self.columns)
 
 
-class QuantizedSelection(_Selection[Quantized]):
+class QuantizedSelection(_Selection[Quantized | Rounded]):
     @property
     def coding(self) -> Coding:
         return self.source.coding._replace(groups=self.source.coding.groups[self._inputs])
@@ -49,7 +50,7 @@ class QuantizedSelection(_Selection[Quantized]):
         return codes._replace(values=codes.values[:, self._inputs])
 
     def __getitem__(self, rows: slice, /) -> torch.Tensor:
-        (values, scales, zeros), (kind, groups) = self.codes(rows), self.coding
+        (values, scales, zeros), (kind, groups, _) = self.codes(rows), self.coding
         values = values.view(torch.float8_e4m3fn) if kind == "fp8" else values
         return (values.float() - zeros[:, groups]) * scales[:, groups]
 
@@ -62,7 +63,7 @@ class QuantizedSelection(_Selection[Quantized]):
 Selection: TypeAlias = PlainSelection | QuantizedSelection
 
 
-def select(name: str, source: StoredTensor | Quantized) -> Selection:
+def select(name: str, source: StoredTensor | Quantized | Rounded) -> Selection:
     """All of it."""
     whole = torch.arange(source.shape[0]), range(source.shape[1]) if source.shape[1:] else None
     if isinstance(source, StoredTensor):

@@ -12,38 +12,49 @@ from paceline.models.folder import weight_files
 from paceline.models.names import usual_name
 from paceline.models.quantization import read_quantization
 from paceline.models.quantized import Quantized, find_quantized
+from paceline.models.rounding import Rounded, kind_of, rounded_bytes
 from paceline.models.selection import Selection, select
 from paceline.models.stored import FLOATS, StoredTensor, list_tensors
+from paceline.protocol import Rounding
 
 _NEEDLESS = ("rotary_emb.inv_freq", ".input_scale", ".kv_scale", ".k_scale", ".v_scale")
 _OF_QUANTIZED = re.compile(r"\.(qweight|qzeros|scales|g_idx|weight_scale(_inv)?|input_scale)$")
 
 
 class Weights:
-    def __init__(self, folder: Path, on_progress: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, folder: Path, on_progress: Callable[[int, int], None], rounding: Rounding = None
+    ) -> None:
         self.files, self.quantization = weight_files(folder), read_quantization(folder)
+        if rounding and self.quantization:
+            raise StartupError(
+                f"the checkpoint is already quantized, by {self.quantization.quant_method}: "
+                "leave out --quantization"
+            )
+        self._rounding = rounding
         self._tensors = {
             usual_name(it.name): it for path in self.files for it in list_tensors(path, self._count)
         }
         self._on_progress, self._done = on_progress, 0
         self._total = sum(path.stat().st_size for path in self.files)
         self._used: set[str] = set()
-        floats = {
-            it: math.prod(it.shape) for it in self._tensors.values() if it.stored_as in FLOATS
-        }
+        floats = [it for it in self._tensors.values() if it.stored_as in FLOATS]
         if not floats:
             raise StartupError(f"{self.files[0]} holds no tensors in bf16, fp16 or fp32")
-        self.dtype = max(floats, key=floats.__getitem__).dtype
-        self._floats = sum(floats.values())
-        self._other_bytes = self._total - sum(
-            size * it.dtype.itemsize for it, size in floats.items()
-        )
+        self.dtype = max(floats, key=lambda it: math.prod(it.shape)).dtype
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors or name.removesuffix("weight") + "qweight" in self._tensors
 
     def size(self, dtype: torch.dtype) -> int:
-        return self._floats * dtype.itemsize + self._other_bytes
+        """In memory, at most."""
+        size = self._total
+        for name, it in self._tensors.items():
+            if it.stored_as in FLOATS:
+                count, kind = math.prod(it.shape), kind_of(name, it.shape, self._rounding)
+                size += rounded_bytes(kind, count) if kind else count * dtype.itemsize
+                size -= count * it.dtype.itemsize
+        return size
 
     def matrix(self, name: str, *shape: int) -> Selection:
         source = self._source(name)
@@ -51,6 +62,8 @@ class Weights:
             raise StartupError(
                 f"{name} has the shape {source.shape}, but config.json implies {shape}"
             )
+        if isinstance(source, StoredTensor) and (kind := kind_of(name, shape, self._rounding)):
+            return select(name, Rounded(source, kind))
         return select(name, source)
 
     def vector(self, name: str, size: int) -> torch.Tensor:

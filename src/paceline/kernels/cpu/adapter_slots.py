@@ -35,7 +35,7 @@ class AdapterSlots:
         room = sum((rows + 2 * PANEL) * (inputs + 2) for rows, inputs in shapes) * self._stored.size
         memory = SharedMemory(anonymous_file("adapter"), room + 256 * len(shapes))
         self._filled[slot] = memory, [delta.matrix for delta in deltas]
-        packer = Packer(self._dtype, self._stored, WeightSpace(memory))
+        packer = Packer(self._dtype, self._stored, WeightSpace(memory), slims=False)
         for matrix, down, up in deltas:
             first = packer.plain(down, None)
             second = packer.gated(up[0], up[1], None) if matrix.is_gated else packer.plain(up, None)

@@ -5,6 +5,7 @@ In a block, one head's keys are packed as [dimension / pack][position][pack] and
 
 Positions are cut into fixed segments. Each gets its own softmax, and they are merged in order,
 so a row's result does not depend on the rows beside it or on where its blocks lie.
+Threads that share one long context set its segments' results aside, for a second pass to merge.
 """
 
 import math
@@ -49,6 +50,7 @@ MAX_RUNS = (SEGMENT + MAX_HEAD_SIZE * _SEGMENT_BLOCKS) // PANEL
 _KEY_RUNS = SEGMENT // PANEL
 _NOTHING = -1e30
 SECTIONS = 3
+MAX_DIVIDED_ROWS = 32
 
 PIECE = 2  # its first row and its last + 1: some rows of one span, or several spans of one row
 
@@ -61,6 +63,8 @@ class Attend(NamedTuple):
     tables: I32
     row_tables: I32  # each row's first entry in `tables`
     pieces: I32
+    piece_count: I64
+    parts: I64  # tasks that share a piece's segments
     # The layer.
     kv_heads: int
     group: int  # query heads a KV head
@@ -86,6 +90,7 @@ class Attend(NamedTuple):
     head_stride: int
     y: Operand
     y_stride: int
+    aside: F32  # [segment][KV head][row][group]: its sums, padded, then its peak and its mass
 
 
 class Workspace(NamedTuple):
@@ -100,7 +105,7 @@ class Workspace(NamedTuple):
     peaks: F32  # [MAX_QUERIES]: the highest score so far
     masses: F32  # [MAX_QUERIES]: the sum of weights so far
     outputs: F32  # [MAX_QUERIES][padded size]
-    expanded: Operand  # a group of a panel's weights
+    expanded: Operand  # a chunk of a panel's weights
 
 
 @kernel
@@ -156,8 +161,10 @@ def _rotate(op: Attend, y: Floats, x: F32, turns: I32) -> None:
 
 
 @kernel
-def attend(op: Attend, task: int, pieces: int, work: Workspace) -> None:
+def attend(op: Attend, task: int, merges: bool, work: Workspace) -> None:
     """Attend for one KV head and one piece, reading once each segment that its rows share."""
+    parts, pieces = 1 if merges else op.parts[0], op.piece_count[0]
+    task, part = divmod(task, parts)
     kv_head, piece = task // pieces, op.pieces + task % pieces * PIECE
     first_row, last_row = piece[0], piece[1]
     queries, padded = (last_row - first_row) * op.group, count_parts(op.value_size, PANEL) * PANEL
@@ -169,21 +176,37 @@ def attend(op: Attend, task: int, pieces: int, work: Workspace) -> None:
     begin, end = _first_seen(op, first_row), 0
     for row in range(first_row, last_row):
         begin, end = min(begin, _first_seen(op, row)), max(end, op.ends[row])
+    begin = begin // SEGMENT * SEGMENT
+    low, high = even_share(count_parts(end - begin, SEGMENT), parts, part)
     x = op.queries + (kv_head * op.head_stride + first_row * op.group * op.size)
-    for segment in range(begin // SEGMENT * SEGMENT, end, SEGMENT):
+    for segment in range(begin + low * SEGMENT, begin + high * SEGMENT, SEGMENT):
         start = first_row
         for stop in range(first_row + 1, last_row + 1):
             if stop < last_row and _reads_as_row_before(op, stop, segment):
                 continue
-            if op.ends[stop - 1] > segment:
+            if op.ends[stop - 1] > segment and not merges:
                 _list_runs(op, work.runs, task, pieces, start, stop, segment)
-                skipped, count = (start - first_row) * op.group, (stop - start) * op.group
-                tiles = count_parts(count, TILE_ROWS)
-                for tile in range(tiles):
-                    top, bottom = even_share(count, tiles, tile)
-                    top, bottom = skipped + top, skipped + bottom
-                    _attend_segment(op, work, x, first_row, top, bottom, segment, tile, tiles)
+            skipped, count = (start - first_row) * op.group, (stop - start) * op.group
+            tiles = count_parts(count, TILE_ROWS)
+            for tile in range(tiles):
+                top, bottom = even_share(count, tiles, tile)
+                top, bottom = skipped + top, skipped + bottom
+                first = max(0, _first_seen(op, first_row + top // op.group) - segment)
+                last = min(SEGMENT, op.ends[first_row + (bottom - 1) // op.group] - segment)
+                if first >= last:
+                    continue
+                if not merges:
+                    _attend_segment(
+                        op, work, x, first_row, top, bottom, segment, first, last, tile, tiles
+                    )
+                if merges or parts > 1:
+                    query = first_row * op.group + top
+                    _move_aside(op, work, kv_head, segment, query, bottom - top, merges)
+                if parts == 1:
+                    _merge(work, top, bottom - top, op.value_size, padded)
             start = stop
+    if parts > 1:
+        return
 
     for query in range(queries):
         row, head = first_row + query // op.group, kv_head * op.group + query % op.group
@@ -255,16 +278,14 @@ def _attend_segment(
     top: int,
     bottom: int,
     segment: int,
+    begin: int,
+    end: int,
     tile: int,
     tiles: int,
 ) -> None:
-    """Merge one segment into a piece's queries `top:bottom`. Positions here count from it."""
+    """One segment's sums, for a piece's queries `top:bottom`. Positions here count from it."""
     rows, pack, padded = bottom - top, pack_of(op.cache), count_parts(op.value_size, PANEL) * PANEL
     positions, ends = op.positions + first_row, op.ends + first_row
-    begin = max(0, positions[top // op.group] + 1 - op.window - segment)
-    end = min(SEGMENT, ends[(bottom - 1) // op.group] - segment)
-    if begin >= end:
-        return
     begin = begin // BLOCK * BLOCK
     scores, steps = work.scores, op.size // pack
     for panel in range(begin // PANEL, count_parts(end, PANEL)):
@@ -297,7 +318,23 @@ def _attend_segment(
             op.cache, runs, BLOCK // pack, op.value_size * pack, tile, tiles,
         )  # fmt: skip
 
-    _merge(work, top, rows, op.value_size, padded)
+
+@kernel
+def _move_aside(
+    op: Attend, work: Workspace, kv_head: int, segment: int, first: int, count: int, back: bool
+) -> None:
+    """A segment's results, for some of this KV head's queries."""
+    padded = count_parts(op.value_size, PANEL) * PANEL
+    first += (segment // SEGMENT * op.kv_heads + kv_head) * MAX_DIVIDED_ROWS * op.group
+    for row in range(count):
+        aside, sums = op.aside + (first + row) * (padded + LANES), work.sums + row * padded
+        source, destination = (aside, sums) if back else (sums, aside)
+        for i in range(0, padded, LANES):
+            store(destination + i, load(source + i))
+        if back:
+            work.segment_peaks[row], work.segment_masses[row] = aside[padded], aside[padded + 1]
+        else:
+            aside[padded], aside[padded + 1] = work.segment_peaks[row], work.segment_masses[row]
 
 
 @kernel

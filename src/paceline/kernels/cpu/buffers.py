@@ -3,13 +3,13 @@
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from paceline.kernels.cpu.attention import BLOCK, PIECE, SECTIONS, SEGMENT
+from paceline.kernels.cpu.attention import SECTIONS
+from paceline.kernels.cpu.pieces import Pieces
 from paceline.kernels.cpu.pointer import F32, Floats
 from paceline.kernels.cpu.target import CACHE_LINE, PANEL
 from paceline.kernels.cpu.threads import address
@@ -65,19 +65,17 @@ class BatchInputs:
     """A batch, at addresses that don't change."""
 
     def __init__(self, max_rows: int, threads: int) -> None:
-        self._threads = threads
         self.tokens, self.positions, self.ends, self.row_tables, self.output_rows = np.zeros(
             (5, max_rows), np.int32
         )
         self.turns = np.zeros((max_rows, SECTIONS), np.int32)
         self.given: torch.Tensor | None = None  # for embeddings, or else what is carried
-        self.pieces = np.zeros((max_rows, PIECE), np.int32)
+        self.pieces = Pieces(max_rows, threads)
         self.tables: dict[int, NDArray[np.int32]] = defaultdict(
             lambda: private_bytes(4 * _MAX_TABLE_ENTRIES).view(np.int32)
         )
-        self.piece_rows = max_rows  # lowered by each attention layer to what its tasks hold
-        self._counts = np.zeros(6, np.int64)
-        self.row_count, self.piece_count, self.output_count, *adapted, self.no_rows = (
+        self._counts = np.zeros(5, np.int64)
+        self.row_count, self.output_count, *adapted, self.no_rows = (
             address(self._counts) + 8 * index for index in range(len(self._counts))
         )
         self._slots = np.zeros((2, max_rows), np.int32)
@@ -103,32 +101,12 @@ class BatchInputs:
         self.output_rows[:outputs] = batch.output_rows
         for group, table in self.tables.items():
             table[: batch.block_tables.shape[1]] = batch.block_tables[group]
-        pieces = self._cut(batch)
-        self.pieces[: len(pieces)] = pieces
-        self._counts[:] = rows, len(pieces), outputs, 0, 0, 0
+        self.pieces.load(batch)
+        self._counts[:] = rows, outputs, 0, 0, 0
         if batch.adapters is not None:
             self._slots[0, :rows] = batch.adapters
             self._slots[1, :outputs] = batch.adapters[batch.output_rows]
-            self._counts[3:5] = rows, outputs
+            self._counts[2:4] = rows, outputs
 
     def set_rows(self, rows: int) -> None:
         self._counts[0] = rows
-
-    def _cut(self, batch: Batch) -> list[tuple[int, int]]:
-        """Long spans are cut into pieces. Neighbouring streams with a common prefix are joined."""
-        pieces: list[tuple[int, int]] = []
-        most_joined = min(self.piece_rows, -(-len(batch.table_starts) // self._threads))
-        # The block that ends the first segment: the least that is worth sharing.
-        marks = batch.block_tables[0].take(batch.table_starts + SEGMENT // BLOCK - 1, mode="clip")
-        previous = None
-        for (start, stop), mark in zip(
-            pairwise(batch.span_starts.tolist()), marks.tolist(), strict=True
-        ):
-            is_stream = stop - start == 1 and batch.positions[start] >= SEGMENT
-            if is_stream and mark == previous and stop - pieces[-1][0] <= most_joined:
-                pieces[-1] = pieces[-1][0], stop
-            else:
-                starts = range(start, stop, self.piece_rows)
-                pieces += [(first, min(first + self.piece_rows, stop)) for first in starts]
-            previous = mark if is_stream else None
-        return pieces

@@ -79,6 +79,11 @@ def kernel(function: Function) -> Function:
     return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
+def inlined(function: Function) -> Function:
+    """As `kernel`, for one with a single caller: Numba compiles all callees again at each level."""
+    return cast(Function, numba.njit(inline="always", **_OPTIONS)(function))
+
+
 def entry_point(function: Function) -> Function:
     """Compile a function that Python calls, and keep the result on disk."""
     # Numba would not notice a change in the files that the function calls into.

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from paceline.kernels.cpu.linear import FP8, INT4, INT8, MAX_GROUP
+from paceline.kernels.cpu.linear import FP8, INTEGERS, MAX_GROUP
 from paceline.kernels.ops import Coding, QuantizedRows, Rows
 
-_KINDS = {"int4": (INT4, 4), "int8": (INT8, 8), "fp8": (FP8, 8)}
+_KINDS = {"int4": (INTEGERS, 4), "int8": (INTEGERS, 8), "fp8": (FP8, 8)}
 _GROUP_COST = 16  # of its scales, in inputs
 
 
@@ -17,6 +17,7 @@ _GROUP_COST = 16  # of its scales, in inputs
 class Grouping:
     coding: int
     bits: int
+    input_bits: int
     size: int
     sources: torch.Tensor  # for each of our groups, the checkpoint's
     order: torch.Tensor | None  # the input for each place, or -1 for none
@@ -35,7 +36,7 @@ def grouping_of(parts: Sequence[Rows]) -> Grouping | None:
     counts = groups.bincount()
     if coding == FP8:
         size = math.gcd(MAX_GROUP, *counts.tolist())
-        return Grouping(coding, bits, size, groups[::size], None) if size % 4 == 0 else None
+        return Grouping(coding, bits, 8, size, groups[::size], None) if size % 4 == 0 else None
 
     def split(size: int) -> torch.Tensor:
         return (counts + size - 1) // size
@@ -48,9 +49,8 @@ def grouping_of(parts: Sequence[Rows]) -> Grouping | None:
         ordered.indices
     )
     is_plain = order.equal(torch.arange(len(groups)))
-    return Grouping(
-        coding, bits, size, torch.repeat_interleave(split(size)), None if is_plain else order
-    )
+    sources = torch.repeat_interleave(split(size))
+    return Grouping(coding, bits, codings[0].input_bits, size, sources, None if is_plain else order)
 
 
 @dataclass(frozen=True)
@@ -68,14 +68,18 @@ class Words:
         grouping, (values, scales, zeros) = self.grouping, self.rows.codes(rows)
         if grouping.order is not None:
             values = values[:, grouping.order]  # padding meets inputs of 0
-        terms = torch.arange(32 // grouping.bits, dtype=torch.int32)
-        heads, shifts = scales[:, grouping.sources].view(torch.int32), terms * 8
+        heads = scales[:, grouping.sources].view(torch.int32)
         if grouping.coding != FP8:
             heads = (heads + 0x80) & ~0xFF | zeros[:, grouping.sources]
-            shifts = terms // 2 * grouping.bits + terms % 2 * 16
-        shifted = values.reshape(*heads.shape, grouping.steps, len(terms)).int() << shifts
-        return torch.cat([shifted.sum(-1, dtype=torch.int32), heads[..., None]], dim=-1).flatten(1)
+        lanes = values if grouping.input_bits == 8 else values.short()
+        words, *others = (
+            lanes.reshape(-1).view(torch.int32).view(*heads.shape, grouping.steps, -1).unbind(-1)
+        )
+        for term, other in enumerate(others, 1):
+            words = words | other << term * grouping.bits
+        return torch.cat([words, heads[..., None]], dim=-1).flatten(1)
 
 
 def _is_same(one: Coding, other: Coding) -> bool:
-    return one.kind == other.kind and one.groups.equal(other.groups)
+    is_alike = (one.kind, one.input_bits) == (other.kind, other.input_bits)
+    return is_alike and one.groups.equal(other.groups)

@@ -12,7 +12,17 @@ from llvmlite import ir
 
 from paceline.kernels.cpu.adapters import Adapt, narrow
 from paceline.kernels.cpu.attention import Attend, Workspace, attend, rotate_and_store
-from paceline.kernels.cpu.compiler import INT32, INT64, call, emit, entry_point, kernel, primitive
+from paceline.kernels.cpu.compiler import (
+    INT32,
+    INT64,
+    call,
+    emit,
+    entry_point,
+    inlined,
+    kernel,
+    primitive,
+)
+from paceline.kernels.cpu.embedding import Embed, embed
 from paceline.kernels.cpu.experts import (
     PIECE,
     ByExpert,
@@ -28,14 +38,12 @@ from paceline.kernels.cpu.quantize import Quantize, quantize
 from paceline.kernels.cpu.record import read
 from paceline.kernels.cpu.rowwise import (
     CopyRuns,
-    Embed,
     Gather,
     LayerNorm,
     NormInPlace,
     RmsNorm,
     Sum,
     copy_runs,
-    embed,
     gather,
     layer_norm,
     norm_in_place,
@@ -48,7 +56,7 @@ from paceline.kernels.cpu.tile import count_parts, even_share
 
 EMBED, RMS_NORM, GATHER, LINEAR, ROTATE_AND_STORE, ATTEND, SAMPLE, MEET, SUM = range(9)
 NORM_IN_PLACE, COPY_RUNS, ROUTE, SORT_VISITS, SPREAD, BY_EXPERT, COMBINE = range(9, 16)
-QUANTIZE, NARROW, LAYER_NORM = range(16, 19)
+QUANTIZE, NARROW, LAYER_NORM, MERGE = range(16, 20)
 COUNTER_STRIDE = CACHE_LINE // 8
 _SPINS_BEFORE_YIELD, _SPINS_BEFORE_SLEEP = 200, 100_000
 
@@ -109,7 +117,7 @@ def work(address: I64, thread: int, stored: Floats) -> None:
             return
 
 
-@kernel
+@inlined
 def _run_job(team: Team, job: Job, thread: int, stored: Floats) -> None:
     workspace = read(Workspace, team.workspaces + thread * _WORKSPACE_FIELDS, stored)
     for index in range(job.length):
@@ -131,7 +139,7 @@ def _run_job(team: Team, job: Job, thread: int, stored: Floats) -> None:
         _await(done, tasks)
 
 
-@kernel
+@inlined
 def _run_task(command: Command, task: int, thread: int, work: Workspace, stored: Floats) -> None:
     code, arguments, rows = command.code, command.arguments, command.rows[0]
     groups = count_parts(rows, command.rows_per_task)
@@ -147,8 +155,8 @@ def _run_task(command: Command, task: int, thread: int, work: Workspace, stored:
         narrow(read(Adapt, arguments, stored), first, last, work.sums, work.runs)
     elif code == SORT_VISITS:
         sort_visits(read(Mix, arguments, stored))
-    elif code == ATTEND:
-        attend(read(Attend, arguments, stored), task, rows, work)
+    elif code in (ATTEND, MERGE):
+        attend(read(Attend, arguments, stored), task, code == MERGE, work)
     elif code == MEET:
         _meet(read(Meet, arguments, stored))
     else:
@@ -174,7 +182,8 @@ def _run_task(command: Command, task: int, thread: int, work: Workspace, stored:
             elif code == COMBINE:
                 combine(read(Mix, arguments, stored), row)
             elif code == EMBED:
-                embed(read(Embed, arguments, stored), row)
+                lookup = read(Embed, arguments, stored)
+                embed(lookup, read(Linear, lookup.table, stored), row, work.expanded)
             elif code == GATHER:
                 gather(read(Gather, arguments, stored), row)
             else:

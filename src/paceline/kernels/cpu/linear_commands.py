@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from paceline.kernels.cpu import adapters, experts, interpreter, linear, quantize, rowwise
 from paceline.kernels.cpu.buffers import BatchInputs, Buffer
+from paceline.kernels.cpu.integer_tile import GROUP_TAIL
 from paceline.kernels.cpu.packing import PackedMatrix
 from paceline.kernels.cpu.pointer import F32, Floats, operand_of
 from paceline.kernels.cpu.record import lay_out
 from paceline.kernels.cpu.target import TILE_ROWS
 from paceline.kernels.cpu.threads import Program
-from paceline.kernels.cpu.tile import GROUP_TAIL
 from paceline.kernels.ops import Activation, Mixture
 from paceline.protocol import MAX_ADAPTER_RANK
 
@@ -48,12 +48,13 @@ class LinearRecorder:
     stored: type[Floats]
 
     def linear(self, x: Buffer, matrix: PackedMatrix, ending: Ending, y: Buffer) -> Buffer:
-        program, shorts = self.program, x
-        if width := _shorts_width(matrix):
-            shorts = self.take(F32, width, x.rows, 1)
-            arguments = self._quantize(x, matrix, shorts)
+        assert x.width == matrix.heads * matrix.inputs
+        program, integers = self.program, x
+        if width := _integers_width(matrix):
+            integers = self.take(F32, width, x.rows, 1)
+            arguments = self._quantize(x, matrix, integers)
             program.add(interpreter.QUANTIZE, arguments, x.rows, rowwise.ROWS_PER_TASK)
-        arguments = self._linear(x, shorts, matrix, ending, y, self._narrow(x, matrix))
+        arguments = self.arguments(x, integers, matrix, ending, y, self._narrow(x, matrix))
         program.add(interpreter.LINEAR, arguments, x.rows, linear.ROWS_PER_TASK, matrix.panels)
         return y
 
@@ -109,13 +110,15 @@ class LinearRecorder:
         def through(
             inputs: Buffer, matrices: Sequence[PackedMatrix], ending: Ending, to: Buffer
         ) -> None:
-            shorts = inputs
-            if width := max(map(_shorts_width, matrices)):
-                shorts = take(F32, width, x.rows, chosen)
+            integers = inputs
+            if width := max(map(_integers_width, matrices)):
+                integers = take(F32, width, x.rows, chosen)
                 by_expert(
-                    interpreter.QUANTIZE, [self._quantize(inputs, it, shorts) for it in matrices], 1
+                    interpreter.QUANTIZE,
+                    [self._quantize(inputs, it, integers) for it in matrices],
+                    1,
                 )
-            each = [self._linear(inputs, shorts, it, ending, to, None) for it in matrices]
+            each = [self.arguments(inputs, integers, it, ending, to, None) for it in matrices]
             by_expert(interpreter.LINEAR, each, matrices[0].panels)
 
         program.add(interpreter.ROUTE, mix, x.rows, rowwise.ROWS_PER_TASK)
@@ -146,7 +149,7 @@ class LinearRecorder:
         return arguments
 
     def _quantize(self, x: Buffer, matrix: PackedMatrix, y: Buffer) -> Arguments:
-        grouping = matrix.grouping if _shorts_width(matrix) else None
+        grouping = matrix.grouping if _integers_width(matrix) else None
         order = grouping.order if grouping else None
         return lay_out(
             quantize.Quantize,
@@ -154,34 +157,36 @@ class LinearRecorder:
             x_stride=x.stride,
             groups=len(grouping.sources) if grouping else 0,
             size=grouping.size if grouping else 0,
+            bits=grouping.input_bits if grouping else 0,
             reorders=order is not None,
             order=0 if order is None else self.program.keep(order.int().numpy()),
             y=y.address,
             shorts=y.address,
+            bytes=y.address,
             y_stride=y.stride,
         )
 
-    def _linear(
+    def arguments(
         self,
         x: Buffer,
-        shorts: Buffer,
+        integers: Buffer,
         matrix: PackedMatrix,
         ending: Ending,
         y: Buffer,
         adaptation: Arguments | None,
     ) -> Arguments:
-        assert x.width == matrix.heads * matrix.inputs
         grouping, inputs = matrix.grouping, self.inputs
         return lay_out(
             linear.Linear,
             x=x.address,
             x_stride=x.stride,
-            **dict.fromkeys(["weights", "nibbles", "octets", "scales"], matrix.address),
-            steps=grouping.steps if grouping else matrix.steps,
-            coding=grouping.coding if grouping else linear.PLAIN,
-            groups=len(grouping.sources) if grouping else 0,
-            shorts=shorts.address,
-            shorts_stride=shorts.stride,
+            weights=matrix.address,
+            words=matrix.address,
+            **matrix.form._asdict(),
+            bits=grouping.bits if grouping else 0,
+            input_bits=grouping.input_bits if grouping else 0,
+            integers=integers.address,
+            integers_stride=integers.stride,
             adapted_rows=inputs.no_rows if adaptation is None else inputs.adapted[x.rows][1],
             adaptation=0 if adaptation is None else self.program.keep(adaptation),
             head_panels=matrix.panels // matrix.heads,
@@ -196,8 +201,8 @@ class LinearRecorder:
         )
 
 
-def _shorts_width(matrix: PackedMatrix) -> int:
+def _integers_width(matrix: PackedMatrix) -> int:
     """In words, of a row of inputs as integers. 0 if the matrix takes floats."""
     if not (grouping := matrix.grouping) or grouping.coding == linear.FP8:
         return 0
-    return len(grouping.sources) * (grouping.size // 2 + GROUP_TAIL)
+    return len(grouping.sources) * (grouping.size * grouping.input_bits // 32 + GROUP_TAIL)

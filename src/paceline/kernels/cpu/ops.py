@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from paceline.errors import StartupError
-from paceline.kernels.cpu import attention, interpreter, linear, rowwise, target
+from paceline.kernels.cpu import attention, embedding, interpreter, linear, rowwise, target
 from paceline.kernels.cpu.adapter_slots import AdapterSlots
 from paceline.kernels.cpu.buffers import BatchInputs, Buffer, BufferPool
 from paceline.kernels.cpu.exchange import Exchange
@@ -41,7 +41,6 @@ _STORED: dict[torch.dtype, type[Floats]] = {
     torch.float16: F16,
     torch.float32: F32,
 }
-_PIECE_QUERIES = 96  # enough to repay reading a segment, and few enough to share out evenly
 
 
 class CpuOps:
@@ -60,7 +59,7 @@ class CpuOps:
         self._stored = _STORED[dtype]
         self._operand = operand_of(self._stored)
         self._threads = Threads(threads, self._stored)
-        self._packer = Packer(dtype, self._stored, space)
+        self._packer = Packer(dtype, self._stored, space, slims=True)
         self._buffers, self._adapters = BufferPool(max_rows), AdapterSlots(dtype, self._stored)
         self._sampler: Sampler | None = None
         self._runs, self._counters = 0, np.zeros(0, np.int64)
@@ -126,19 +125,19 @@ class CpuOps:
         return self._exchange.join(x, first, width, self._threads) if self._exchange else x
 
     def embed(self, table: PackedMatrix, batch: Batch, first: int = 0, scale: float = 1) -> Buffer:
-        if table.grouping:
+        if table.grouping and (table.grouping.bits, table.grouping.input_bits) != (8, 8):
             raise StartupError("the embedding table is quantized, which is not supported")
         total = self._take(F32, table.inputs, self._inputs.row_count)
         y = self._exchange.part(total) if self._exchange else total
         given = self.carried(batch, table.inputs)
         arguments = lay_out(
-            rowwise.Embed,
+            embedding.Embed,
             tokens=address(self._inputs.tokens),
-            table=table.address,
+            table=self._program.keep(self._linears.arguments(y, y, table, WRITE, y, None)),
             first=first,
             held=table.outputs,
             scale=scale,
-            steps=table.steps,
+            width=table.inputs,
             given=given.address,
             y=y.address,
             y_stride=y.stride,
@@ -238,7 +237,6 @@ class CpuOps:
                 f"the CPU kernels take heads of up to {attention.MAX_HEAD_SIZE} dimensions, "
                 f"and {attention.MAX_QUERIES} to a KV head; this model has {size} and {group}"
             )
-        inputs.piece_rows = min(inputs.piece_rows, max(1, _PIECE_QUERIES // group))
         sizes = size, layer.value_size
         queries, y = (self._take(self._operand, layer.heads * it, qkv.rows) for it in sizes)
         layer_bytes = layer.kv_heads * cache.block_tokens * sum(sizes) * self._stored.size
@@ -250,7 +248,10 @@ class CpuOps:
             turns=address(inputs.turns),
             tables=address(inputs.tables[layer.group]),
             row_tables=address(inputs.row_tables),
-            pieces=address(inputs.pieces),
+            pieces=address(inputs.pieces.bounds),
+            piece_count=inputs.pieces.count,
+            parts=inputs.pieces.parts,
+            aside=inputs.pieces.add_layer(layer),
             kv_heads=layer.kv_heads,
             group=group,
             size=size,
@@ -276,7 +277,12 @@ class CpuOps:
             y_stride=y.stride,
         )
         self._program.add(interpreter.ROTATE_AND_STORE, arguments, qkv.rows, rowwise.ROWS_PER_TASK)
-        self._program.add(interpreter.ATTEND, arguments, inputs.piece_count, 1, layer.kv_heads)
+        self._program.add(
+            interpreter.ATTEND, arguments, inputs.pieces.part_count, 1, layer.kv_heads
+        )
+        self._program.add(
+            interpreter.MERGE, arguments, inputs.pieces.merge_count, 1, layer.kv_heads
+        )
         return y
 
     def latent_attention(

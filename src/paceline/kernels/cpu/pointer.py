@@ -59,6 +59,10 @@ class Ints(Pointer):
         (self + index).write(emit().trunc(number, self.element))
 
 
+class I8(Ints):
+    element, size = BYTE, 1
+
+
 class I32(Ints):
     element, size = INT32, 4
 
@@ -131,28 +135,19 @@ class F16(Floats):
         return builder.trunc(builder.or_(builder.lshr(bits, words(bits, 13)), sign), shape)
 
 
-class Shorts(Floats):
+class Wholes(Floats):
     """Whole numbers, which are only written as floats."""
 
+    def narrow(self, number: Any) -> Any:
+        return emit().trunc(emit().fptosi(number, like(number, INT32)), like(number, self.element))
+
+
+class Shorts(Wholes):
     element, size = INT16, 2
 
-    def narrow(self, number: Any) -> Any:
-        return emit().trunc(emit().fptosi(number, like(number, INT32)), like(number, INT16))
 
-
-class Codes(Pointer):
-    """Words of `pack` small whole numbers. The low half has the even ones, from its lowest bits."""
-
-    element, size = INT32, 4
-    pack: ClassVar[int]
-
-
-class Nibbles(Codes):
-    pack = 8
-
-
-class Octets(Codes):
-    pack = 4
+class Bytes(Wholes):
+    element, size = BYTE, 1
 
 
 def operand_of(stored: type[Floats]) -> type[Floats]:
@@ -183,7 +178,7 @@ def store_two(destination: Floats, first: Vector, second: Vector, row_stride: in
 
 
 @primitive
-def load_fp8(source: Codes, byte: int) -> Vector:
+def load_fp8(source: I32, byte: int) -> Vector:
     """One byte of each word, as an E4M3 float."""
     builder, pairs = emit(), source.read(WORDS)
     shift = broadcast(builder.trunc(builder.sub(INT64(24), builder.mul(byte, INT64(8))), INT32))
@@ -209,6 +204,28 @@ def store_first(destination: Floats, x: Vector, count: int) -> None:
 @primitive
 def pack_of(pointer: Floats) -> int:
     return INT64(pointer.pack)
+
+
+@primitive
+def as_i8(pointer: Pointer) -> I8:
+    return I8(pointer.value)
+
+
+@primitive
+def as_i32(pointer: Pointer) -> I32:
+    return I32(pointer.value)
+
+
+@primitive
+def as_f32(pointer: Pointer) -> F32:
+    return F32(pointer.value)
+
+
+@primitive
+def distance(start: Pointer, end: Pointer) -> int:
+    """In elements of `start`."""
+    first, second = (emit().ptrtoint(it.value, INT64) for it in (start, end))
+    return emit().sdiv(emit().sub(second, first), INT64(start.size))
 
 
 @primitive

@@ -4,24 +4,12 @@ import math
 from typing import NamedTuple
 
 from paceline.kernels.cpu.compiler import kernel
-from paceline.kernels.cpu.pointer import F32, I32, Floats, load, pack_of, store, store_first
-from paceline.kernels.cpu.record import Operand, Stored
-from paceline.kernels.cpu.target import CACHE_LINE, LANES, PANEL
+from paceline.kernels.cpu.pointer import F32, I32, Floats, load, store, store_first
+from paceline.kernels.cpu.record import Operand
+from paceline.kernels.cpu.target import CACHE_LINE, LANES
 from paceline.kernels.cpu.vector import lane_sum, multiply_add, splat
 
 ROWS_PER_TASK = 8
-
-
-class Embed(NamedTuple):
-    tokens: I32
-    table: Stored  # packed as a linear layer, so that tied weights are held once
-    first: int  # the table's first token; other ranks hold those outside it
-    held: int
-    scale: float
-    steps: int
-    given: F32  # rows like those of `y`, for the tokens below 0
-    y: F32
-    y_stride: int
 
 
 class RmsNorm(NamedTuple):
@@ -84,18 +72,6 @@ class Sum(NamedTuple):
     adds: int  # to what `y` holds
     y: F32
     stride: int
-
-
-@kernel
-def embed(op: Embed, row: int) -> None:
-    token, pack, y = op.tokens[row] - op.first, pack_of(op.table), op.y + row * op.y_stride
-    column = op.table + (token // PANEL * op.steps * PANEL + token % PANEL) * pack
-    is_given = token < 0 and op.first == 0  # one rank adds it
-    for i in range(0, op.y_stride, LANES):
-        store(y + i, load(op.given + (~token * op.y_stride + i)) if is_given else splat(0))
-    for step in range(op.steps if 0 <= token < op.held else 0):
-        for term in range(pack):
-            y[step * pack + term] = column[step * PANEL * pack + term] * op.scale
 
 
 @kernel

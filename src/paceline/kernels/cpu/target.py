@@ -19,6 +19,8 @@ LANES = 16 if "avx512f" in FEATURES else 8 if "avx2" in FEATURES else 4  # fp32s
 # The register tile: its sums, one step's weights and one input must all fit in registers.
 TILE_ROWS = 6
 TILE_VECTORS = 4 if FEATURES & {"avx512f", "neon"} else 2
+# These tiles need a few registers to unpack their weights in.
+SLIM_TILE_ROWS, INTEGER_TILE_ROWS = 5, 6 if "avx512vnni" in FEATURES else 5
 PANEL = TILE_VECTORS * LANES  # columns of one tile
 HALF_PANEL = PANEL // 2
 

@@ -26,7 +26,7 @@ _WORKSPACE = {
     "peaks": attention.MAX_QUERIES,
     "masses": attention.MAX_QUERIES,
     "outputs": attention.MAX_QUERIES * attention.MAX_HEAD_SIZE,
-    "expanded": linear.MAX_GROUP * PANEL,
+    "expanded": linear.CHUNK_STEPS * PANEL,
 }
 
 

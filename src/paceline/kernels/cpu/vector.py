@@ -73,6 +73,16 @@ def maximum(a: Vector, b: Vector) -> Vector:
 
 
 @primitive
+def magnitude(x: Vector) -> Vector:
+    return Vector(call(f"llvm.fabs.v{LANES}f32", FLOATS, x.value))
+
+
+@primitive
+def swap_neighbours(x: Vector) -> Vector:
+    return _swap(x, 1)
+
+
+@primitive
 def where_at_least(x: Vector, floor: Vector, then: Vector) -> Vector:
     """`then` where `x >= floor`, and 0 elsewhere."""
     reached = emit().fcmp_ordered(">=", x.value, floor.value)
@@ -101,15 +111,24 @@ def lowest_bit(bits: int) -> int:
 
 
 @primitive
+def float_of_bits(bits: int) -> float:
+    return emit().bitcast(emit().trunc(bits, INT32), FLOAT)
+
+
+@primitive
 def first_lane(x: Vector) -> float:
     return emit().extract_element(x.value, INT32(0))
+
+
+def _swap(x: Vector, distance: int) -> Vector:
+    partners = WORDS([lane ^ distance for lane in range(LANES)])
+    return Vector(emit().shuffle_vector(x.value, x.value, partners))
 
 
 def _fold(x: Vector, combine: Callable[[Vector, Vector], Vector]) -> float:
     distance = LANES
     while distance := distance // 2:
-        partners = WORDS([lane ^ distance for lane in range(LANES)])
-        x = combine(x, Vector(emit().shuffle_vector(x.value, x.value, partners)))
+        x = combine(x, _swap(x, distance))
     return first_lane(x)
 
 
@@ -179,7 +198,7 @@ def quick_gelu(x: Vector) -> Vector:
 
 @primitive
 def gelu(x: Vector) -> Vector:
-    size = maximum(_constant(0) - x, x)
+    size = magnitude(x)
     t = _constant(1) / multiply_add(size, _constant(_TAIL_SCALE), _constant(1))
     tail = _polynomial(t, _TAIL) * exp2(x * x * _constant(-LOG2_E / 2))
     return maximum(_constant(0), x) - size * tail
