@@ -12,7 +12,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from client import Client, Timing
 from prometheus_client.parser import text_string_to_metric_families
 from servers import SETTLE_SECONDS, Server
 
@@ -24,25 +23,25 @@ PREFIX_TOKENS, ROUNDS, STREAMS = 2048, 5, 4
 
 @contextlib.asynccontextmanager
 async def serving(model, flags):
-    command = f"{sys.executable} -m paceline serve {{model}} --port {{port}} --threads 1 {flags}"
-    server = Server(command, model)
+    command = f"{sys.executable} -m paceline serve {{model}} --port {{port}} --threads 1"
+    server = Server(f"{command} --speculate off {flags}", model)  # so that an event is a token
     try:
         await server.start()
         await asyncio.sleep(2 * SETTLE_SECONDS)
-        async with Client(server.port, model, flags) as client:
-            yield client
+        async with server.asker(flags) as asker:
+            yield asker
     finally:
         server.signal(signal.SIGKILL)
 
 
-async def metric(client, name):
-    async with client.http.get("/metrics") as reply:
+async def metric(asker, name):
+    async with asker.client.http.get(asker.client.url.removesuffix("v1") + "metrics") as reply:
         families = text_string_to_metric_families(await reply.text())
     return sum(it.value for family in families for it in family.samples if it.name == name)
 
 
-async def replicas(client):
-    async with client.http.get("/v1/cluster") as reply:
+async def replicas(asker):
+    async with asker.client.http.get(f"{asker.client.url}/cluster") as reply:
         return (await reply.json())["replicas"]
 
 
@@ -78,15 +77,15 @@ async def prefix(model):
     """A prefix's first token, cold and then on the other replica; and the pull's speed."""
     for transport, limit in (("auto", memory_rate), ("tcp", socket_rate)):
         rows = []
-        async with serving(model, f"{PAIR} --kv-transport {transport}") as client:
+        async with serving(model, f"{PAIR} --kv-transport {transport}") as asker:
             for _ in range(ROUNDS):
-                text = client.text(PREFIX_TOKENS)
-                cold = await client.complete(f"{text}\nIn short:", 1)
+                text = asker.prompts.text(PREFIX_TOKENS)
+                cold = await asker.ask(f"{text}\nIn short:", 1)
                 await asyncio.sleep(SETTLE_SECONDS)
                 names = [f"paceline:kv_{it}_total" for it in ("pulled_bytes", "pull_seconds")]
-                before = [await metric(client, name) for name in names]
-                warm = await client.complete(f"{text}\nThat is to say:", 1)
-                size, seconds = np.array([await metric(client, name) for name in names]) - before
+                before = [await metric(asker, name) for name in names]
+                warm = await asker.ask(f"{text}\nThat is to say:", 1)
+                size, seconds = np.array([await metric(asker, name) for name in names]) - before
                 buffers = private_bytes(int(size)), private_bytes(int(size))
                 for buffer in buffers:
                     buffer.fill(1)
@@ -103,19 +102,15 @@ async def prefix(model):
 async def split(model):
     """Running streams' gaps, when all is quiet and while long prompts keep coming."""
     for flags in ("--prefill 1 --decode 1", "--replicas 2"):
-        async with serving(model, flags) as client:
-            timings = [Timing(time.perf_counter()) for _ in range(STREAMS)]
-            streams = [
-                asyncio.create_task(client.complete(client.text(128), 4000, it)) for it in timings
-            ]
+        async with serving(model, flags) as asker:
+            streams = asyncio.create_task(asker.at_once(STREAMS, 128, 4000))
             await asyncio.sleep(SETTLE_SECONDS)
-            started = time.perf_counter()
+            timings, started = asker.client.timings[:], time.perf_counter()
             await asyncio.sleep(20)
             middle = time.perf_counter()
             for _ in range(6):
-                await client.complete(client.text(PREFIX_TOKENS), 16)
-            for stream in streams:
-                stream.cancel()
+                await asker.ask(asker.prompts.text(PREFIX_TOKENS), 16)
+            streams.cancel()
         gaps = [
             (at, gap) for it in timings for at, gap in zip(it.arrivals[1:], it.gaps, strict=True)
         ]
@@ -127,21 +122,20 @@ async def split(model):
 
 async def kill(model):
     """The longest pause of streams with 256-token prompts, when a replica of theirs is killed."""
-    async with serving(model, "--replicas 2") as client:
+    async with serving(model, "--replicas 2") as asker:
         for count in (1, 8):
             pauses = []
             for _ in range(ROUNDS):
-                timings = [Timing(time.perf_counter()) for _ in range(count)]
-                streams = asyncio.gather(
-                    *(client.complete(client.text(256), 96, it) for it in timings)
-                )
+                streams = asyncio.create_task(asker.at_once(count, 256, 96))
+                await asyncio.sleep(0.1)
+                timings = asker.client.timings[-count:]
                 while min(len(timing.arrivals) for timing in timings) < 32:
                     await asyncio.sleep(0.01)
-                busiest = max(await replicas(client), key=lambda replica: replica["running"])
+                busiest = max(await replicas(asker), key=lambda replica: replica["running"])
                 os.kill(busiest["pids"][0], signal.SIGKILL)
                 await streams
                 pauses.append(max(gap for timing in timings for gap in timing.gaps[31:]))
-                while any(replica["state"] != "ready" for replica in await replicas(client)):
+                while any(replica["state"] != "ready" for replica in await replicas(asker)):
                     await asyncio.sleep(0.1)
                 await asyncio.sleep(SETTLE_SECONDS)
             median, longest = statistics.median(pauses), max(pauses)

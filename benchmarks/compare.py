@@ -13,16 +13,24 @@ import statistics
 import sys
 from collections import defaultdict
 
-from client import GREEDY, SAMPLED, Client
 from servers import SETTLE_SECONDS, Server
-from workloads import UNITS, WORKLOADS
 
-_ANY_SERVER = [name for name in WORKLOADS if name != "adapters"]
+from paceline.bench.results import Result
+from paceline.bench.workloads import WARM_UP, WORKLOADS, Workload
+
+
+async def adapters(asker):
+    """`batch`, over the adapters a0 to a3."""
+    await asyncio.gather(*(asker.at_once(8, 256, 128, model=f"a{it}") for it in range(4)))
+
+
+ALL = WORKLOADS | {"adapters": Workload(32, adapters)}
+UNITS = dict.fromkeys(ALL, "tok/s") | {"start": "s", "long": "s"}
+FIGURES = {"tok/s": "output_tokens_per_second", "s": "first_token_p50"}
 
 
 async def measure(servers, arguments):
     figures = defaultdict(lambda: defaultdict(list))
-    sampling = GREEDY if arguments.greedy else SAMPLED
 
     def record(workload, name, figure):
         figures[workload][name].append(figure)
@@ -30,8 +38,8 @@ async def measure(servers, arguments):
 
     for name, server in servers.items():
         record("start", name, await server.start())
-        async with Client(server.port, arguments.model, "warm-up", sampling) as client:
-            await asyncio.gather(*(client.complete(client.text(32), 4) for _ in range(4)))
+        async with server.asker("warm-up", arguments.greedy) as asker:
+            await WARM_UP.run(asker)
         server.signal(signal.SIGSTOP)
     for turn in range(arguments.rounds):
         for workload in arguments.workloads:
@@ -39,8 +47,10 @@ async def measure(servers, arguments):
                 server.signal(signal.SIGCONT)
                 await asyncio.sleep(SETTLE_SECONDS)
                 seed = f"{arguments.seed} {turn} {workload}"
-                async with Client(server.port, arguments.model, seed, sampling) as client:
-                    record(workload, name, await WORKLOADS[workload](client))
+                async with server.asker(seed, arguments.greedy) as asker:
+                    await ALL[workload].run(asker)
+                result = Result(workload, asker.client.timings)
+                record(workload, name, result.figures()[FIGURES[UNITS[workload]]])
                 server.signal(signal.SIGSTOP)
     return figures
 
@@ -60,7 +70,7 @@ def main():
     )
     parser.add_argument("servers", nargs="+", metavar="NAME=COMMAND")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=_ANY_SERVER)
+    parser.add_argument("--workloads", nargs="*", choices=ALL, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--greedy", action="store_true")

@@ -15,7 +15,6 @@ from array import array
 import numpy as np
 import psutil
 import transformers
-from client import Client
 from servers import Server
 
 from paceline.cluster.dispatcher import Dispatcher
@@ -95,12 +94,12 @@ async def carry(model, folder):
     try:
         await server.start()
         gateway = psutil.Process(server.pid)
-        async with Client(server.port, model, 0, {"temperature": 1}) as client:
+        async with server.asker() as asker:
             for _ in range(3):
-                prompts = [client.text(32) for _ in range(STREAMS)]
+                prompts = [asker.prompts.text(32) for _ in range(STREAMS)]
                 started, used = time.perf_counter(), sum(gateway.cpu_times()[:2])
                 timings = await asyncio.gather(
-                    *(client.complete(it, STREAM_TOKENS) for it in prompts)
+                    *(asker.ask(it, STREAM_TOKENS, temperature=1, top_p=1) for it in prompts)
                 )
                 wall, cpu = time.perf_counter() - started, sum(gateway.cpu_times()[:2]) - used
                 tokens, events = STREAMS * STREAM_TOKENS, sum(len(it.arrivals) for it in timings)

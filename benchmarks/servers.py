@@ -7,9 +7,12 @@ import subprocess
 import tempfile
 import time
 
-import aiohttp
 import psutil
-from client import Client
+
+from paceline.bench.client import Client
+from paceline.bench.prompts import Prompts
+from paceline.bench.results import Result
+from paceline.bench.workloads import Asker
 
 SETTLE_SECONDS = 3  # of idleness before each timed run
 _START_SECONDS = 900
@@ -20,6 +23,7 @@ class Server:
         """`command` has `{port}` and `{model}` in it."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
         self._command = command.replace("{port}", str(self.port)).replace("{model}", model)
         self._model, self._process = model, None
 
@@ -27,9 +31,17 @@ class Server:
     def pid(self):
         return self._process.pid
 
+    @contextlib.asynccontextmanager
+    async def asker(self, seed=0, is_greedy=False):
+        """No request of its may fail."""
+        async with Client(f"{self.url}/v1") as client:
+            yield Asker(client, self._model, Prompts(self._model, seed), is_greedy)
+        if errors := Result("", client.timings).errors:
+            raise RuntimeError(f"{self._command}: {errors}")
+
     async def start(self):
         """Return the seconds from the command to a first token."""
-        async with Client(self.port, self._model, seed=0) as client:
+        async with self.asker() as asker:
             with tempfile.TemporaryFile("a+") as log:
                 started = time.perf_counter()
                 self._process = psutil.Popen(
@@ -38,8 +50,9 @@ class Server:
                 while (
                     self._process.poll() is None and time.perf_counter() < started + _START_SECONDS
                 ):
-                    with contextlib.suppress(aiohttp.ClientError):
-                        return (await client.complete("Hello", 1)).arrivals[0] - started
+                    if not (timing := await asker.ask("Hello", 1)).error:
+                        return timing.ended - started
+                    asker.client.timings.clear()
                     await asyncio.sleep(0.1)
                 log.seek(0)
                 raise RuntimeError(f"{self._command} did not start:\n{log.read()[-2000:]}")

@@ -7,8 +7,9 @@ import statistics
 import sys
 from itertools import pairwise
 
-from client import SAMPLED, Client
 from servers import Server
+
+from paceline.bench.workloads import SAMPLED
 
 AGENTS, TURNS = 16, 4
 _PARAMETERS = {
@@ -33,17 +34,20 @@ TOOLS = [
 ]
 
 
-async def converse(client):
+async def converse(asker):
     """Each turn's usage."""
-    messages, turns = [{"role": "user", "content": client.text(48)}], []
+    client = asker.client
+    messages, turns = [{"role": "user", "content": asker.prompts.text(48)}], []
     body = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, **SAMPLED}
     for _ in range(TURNS):
-        asking = client.http.post("/v1/chat/completions", json=body | {"messages": messages})
+        asking = client.http.post(
+            f"{client.url}/chat/completions", json=body | {"messages": messages}
+        )
         async with asking as reply:
             answer = await reply.json()
         turns.append(answer["usage"])
         (call,) = (message := answer["choices"][0]["message"])["tool_calls"]
-        result = {"role": "tool", "tool_call_id": call["id"], "content": client.text(48)}
+        result = {"role": "tool", "tool_call_id": call["id"], "content": asker.prompts.text(48)}
         messages += [message, result]
     return turns
 
@@ -52,8 +56,8 @@ async def measure(model, flags):
     server = Server(f"{sys.executable} -m paceline serve {{model}} --port {{port}} {flags}", model)
     try:
         await server.start()
-        async with Client(server.port, model, seed=0) as client:
-            agents = await asyncio.gather(*(converse(client) for _ in range(AGENTS)))
+        async with server.asker() as asker:
+            agents = await asyncio.gather(*(converse(asker) for _ in range(AGENTS)))
     finally:
         server.signal(signal.SIGKILL)
     for old, field in [("prompt", "prompt_tokens"), ("prompt and answer", "total_tokens")]:

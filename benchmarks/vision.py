@@ -13,7 +13,6 @@ import time
 import numpy as np
 import torch
 import transformers
-from client import Client
 from PIL import Image
 from servers import SETTLE_SECONDS, Server
 
@@ -35,7 +34,7 @@ async def ask(client, file, question, tokens):
     request |= {"ignore_eos": True, "temperature": 0, "stream": True, "logprobs": tokens == 1}
     sent, first = time.perf_counter(), None
     async with client.http.post(
-        "/v1/chat/completions", json=request, raise_for_status=True
+        f"{client.url}/chat/completions", json=request, raise_for_status=True
     ) as reply:
         async for line in reply.content:
             if line.startswith(b"data: {") and json.loads(line[6:])["choices"][0]["logprobs"]:
@@ -48,8 +47,8 @@ async def served(model, flags, work):
     try:
         await server.start()
         await asyncio.sleep(SETTLE_SECONDS)
-        async with Client(server.port, model, 0) as client:
-            await work(client)
+        async with server.asker() as asker:
+            await work(asker.client)
     finally:
         server.signal(signal.SIGKILL)
 

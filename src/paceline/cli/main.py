@@ -5,7 +5,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from paceline.cli.bench import bench
 from paceline.cli.values import (
+    option,
     parse_adapters,
     parse_domain,
     parse_keys,
@@ -23,12 +25,8 @@ _DISK_BYTES = 10 << 30
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
-def _option(panel: str, meaning: str, *names: str, **settings: Any) -> Any:
-    return typer.Option(*names, help=meaning, rich_help_panel=panel, **settings)
-
-
 def _ranks(meaning: str, *names: str) -> Any:
-    return _option("Layout", meaning, *names, min=1, max=256)
+    return option("Layout", meaning, *names, min=1, max=256)
 
 
 @app.callback()
@@ -40,66 +38,70 @@ def main() -> None:
 def serve(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="A Hugging Face name, or a folder.")],
-    host: Annotated[str, _option("Server", "The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, _option("Server", "0 picks a free one.", min=0, max=65535)] = 8000,
+    host: Annotated[str, option("Server", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, option("Server", "0 picks a free one.", min=0, max=65535)] = 8000,
     api_key: Annotated[
         list[str] | None,
-        _option("Server", "A key that clients must send. Repeatable.", envvar="PACELINE_API_KEY"),
+        option("Server", "A key that clients must send. Repeatable.", envvar="PACELINE_API_KEY"),
     ] = None,
     admin_key: Annotated[
-        str | None, _option("Server", "The operator's key.", envvar="PACELINE_ADMIN_KEY")
+        str | None, option("Server", "The operator's key.", envvar="PACELINE_ADMIN_KEY")
     ] = None,
     allowed_origins: Annotated[
-        list[str] | None, _option("Server", "A site whose pages may call the server. Repeatable.")
+        list[str] | None, option("Server", "A site whose pages may call the server. Repeatable.")
     ] = None,
     allowed_media_domains: Annotated[
         list[str] | None,
-        _option("Server", "Fetch images only from this host, even a private one. Repeatable."),
+        option("Server", "Fetch images only from this host, even a private one. Repeatable."),
     ] = None,
-    ssl_certfile: Annotated[Path | None, _option("Server", "Serve HTTPS.")] = None,
-    ssl_keyfile: Annotated[Path | None, _option("Server", "The certificate's key.")] = None,
-    state_dir: Annotated[Path | None, _option("Server", "Where a made-up key is kept.")] = None,
+    ssl_certfile: Annotated[Path | None, option("Server", "Serve HTTPS.")] = None,
+    ssl_keyfile: Annotated[Path | None, option("Server", "The certificate's key.")] = None,
+    state_dir: Annotated[Path | None, option("Server", "Where a made-up key is kept.")] = None,
     ray_address: Annotated[
-        str | None, _option("Server", "Place ranks on this Ray cluster: auto, or HOST:PORT.")
+        str | None, option("Server", "Place ranks on this Ray cluster: auto, or HOST:PORT.")
     ] = None,
     max_num_queued_reqs: Annotated[
-        int, _option("Server", "The most choices waiting or running; more get a 429.", min=1)
+        int, option("Server", "The most choices waiting or running; more get a 429.", min=1)
     ] = 2048,
-    served_model_name: Annotated[str | None, _option("Model", "Its name in the API.")] = None,
-    revision: Annotated[str | None, _option("Model", "A branch, tag or commit.")] = None,
-    device: Annotated[Literal["auto", "cpu"], _option("Model", "Where to compute.")] = "auto",
+    served_model_name: Annotated[str | None, option("Model", "Its name in the API.")] = None,
+    revision: Annotated[str | None, option("Model", "A branch, tag or commit.")] = None,
+    device: Annotated[Literal["auto", "cpu"], option("Model", "Where to compute.")] = "auto",
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
-        _option("Model", "Of weights and cache. auto keeps the checkpoint's."),
+        option("Model", "Of weights and cache. auto keeps the checkpoint's."),
     ] = "auto",
+    quantization: Annotated[
+        Literal["int8", "int4"] | None,
+        option(
+            "Model", "Round the weights at load: faster, and less exact.", "--quantization", "-q"
+        ),
+    ] = None,
     max_model_len: Annotated[
-        int | None, _option("Model", "The context, in tokens. By default the model's.", min=1)
+        int | None, option("Model", "The context, in tokens. By default the model's.", min=1)
     ] = None,
     max_num_seqs: Annotated[
-        int, _option("Model", "The most choices in a replica's batch.", min=1, max=4096)
+        int, option("Model", "The most choices in a replica's batch.", min=1, max=4096)
     ] = 256,
-    chat_template: Annotated[str | None, _option("Model", "A Jinja file, or its text.")] = None,
+    chat_template: Annotated[str | None, option("Model", "A Jinja file, or its text.")] = None,
     lora_modules: Annotated[
         list[str] | None,
-        _option("Model", "LoRA adapters, to serve under these names.", metavar="NAME=PATH..."),
+        option("Model", "LoRA adapters, to serve under these names.", metavar="NAME=PATH..."),
     ] = None,
     speculate: Annotated[
         Literal["auto", "off"],
-        _option("Model", "Guess tokens from the text. It changes no answer."),
+        option("Model", "Guess tokens from the text. It changes no answer."),
     ] = "auto",
     trust_remote_code: Annotated[
-        bool, _option("Model", "Run the code in the model's folder.", "--trust-remote-code")
+        bool, option("Model", "Run the code in the model's folder.", "--trust-remote-code")
     ] = False,
     mm_processor_kwargs: Annotated[
-        str, _option("Model", "JSON: settings for the image processor, such as max_pixels.")
+        str, option("Model", "JSON: settings for the image processor, such as max_pixels.")
     ] = "{}",
     replicas: Annotated[
-        int | None, _option("Layout", "Replicas that share their KV caches.", min=1, max=256)
+        int | None, option("Layout", "Replicas that share their KV caches.", min=1, max=256)
     ] = None,
-    prefill: Annotated[
-        int, _option("Layout", "Replicas that compute prompts.", min=0, max=256)
-    ] = 0,
-    decode: Annotated[int, _option("Layout", "Replicas that answer them.", min=0, max=256)] = 0,
+    prefill: Annotated[int, option("Layout", "Replicas that compute prompts.", min=0, max=256)] = 0,
+    decode: Annotated[int, option("Layout", "Replicas that answer them.", min=0, max=256)] = 0,
     tensor_parallel_size: Annotated[
         int, _ranks("Ranks on one host that share each layer.", "--tensor-parallel-size", "-tp")
     ] = 1,
@@ -112,7 +114,7 @@ def serve(
     decode_pp: Annotated[int | None, _ranks("-pp for decode replicas.")] = None,
     threads: Annotated[
         int | None,
-        _option(
+        option(
             "Layout",
             "A rank's compute threads. By default its share of the cores.",
             min=1,
@@ -121,26 +123,26 @@ def serve(
     ] = None,
     routing: Annotated[
         Literal["cache", "round-robin"],
-        _option("Layout", "cache weighs a replica's cached prefix against its queue."),
+        option("Layout", "cache weighs a replica's cached prefix against its queue."),
     ] = "cache",
     kv_cache_size: Annotated[
         int | None,
-        _option(
+        option(
             "Cache",
             "A replica's, such as 2GiB. By default they share half of what the weights leave.",
             parser=parse_size,
             metavar="SIZE",
         ),
     ] = None,
-    kv_disk: Annotated[Path | None, _option("Cache", "A folder that keeps KV blocks.")] = None,
+    kv_disk: Annotated[Path | None, option("Cache", "A folder that keeps KV blocks.")] = None,
     kv_disk_size: Annotated[
         int | None,
-        _option(
+        option(
             "Cache", "The most it may hold. By default 10GiB.", parser=parse_size, metavar="SIZE"
         ),
     ] = None,
     kv_transport: Annotated[
-        Literal["auto", "tcp"], _option("Cache", "How replicas pull blocks. auto is shared memory.")
+        Literal["auto", "tcp"], option("Cache", "How replicas pull blocks. auto is shared memory.")
     ] = "auto",
 ) -> None:
     """Serve a model over the OpenAI API."""
@@ -156,6 +158,7 @@ def serve(
     aliases: dict[str, Any] = {"half": "float16", "float": "float32"}
     engine = EngineOptions(
         dtype=aliases.get(dtype, dtype),
+        rounding=quantization,
         max_model_len=max_model_len,
         max_num_seqs=max_num_seqs,
         kv_cache_bytes=kv_cache_size,
@@ -200,3 +203,6 @@ def serve(
         max_queued=max_num_queued_reqs,
     )
     run_server(options)
+
+
+app.command()(bench)

@@ -5,7 +5,6 @@ import gc
 import importlib.util
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
@@ -19,6 +18,7 @@ from paceline.api.app import create_app
 from paceline.api.catalog import Catalog, fetch_adapter
 from paceline.api.served import ServedModel, TextSide
 from paceline.api.server import HttpServer, listen
+from paceline.cli.process import prepare_process
 from paceline.cli.progress import LoadProgress
 from paceline.cluster.deployment import Deployment
 from paceline.cluster.launchers.base import Launcher
@@ -61,12 +61,7 @@ class ServerOptions:
 def run_server(options: ServerOptions) -> None:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)  # each client takes one
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    # The gateway holds no tensors. This keeps the tokenizer's library from importing PyTorch
-    # anyway, which takes longer than the rest of its start and triples its memory.
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    prepare_process()
     status = 0
     try:
         uvloop.new_event_loop().run_until_complete(_serve(options))
@@ -165,7 +160,9 @@ def _launcher(options: ServerOptions) -> Launcher:
 
 def _least_held(options: ServerOptions) -> float:
     """Of the weights' saved size."""
-    return 1 if options.engine.dtype == "auto" else 0.5
+    if rounding := options.engine.rounding:
+        return 0.25 if rounding == "int8" else 0.125
+    return 0.75 if options.engine.dtype == "auto" else 0.375
 
 
 def _log_serving(options: ServerOptions, port: int, facts: Facts) -> None:

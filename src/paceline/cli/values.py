@@ -1,4 +1,4 @@
-"""Parsers for the values of options."""
+"""Declares options, and parses their values."""
 
 import json
 import re
@@ -14,6 +14,20 @@ from paceline.protocol import Role
 _BOTH: tuple[Role] = ("both",)
 _PREFILL: tuple[Role] = ("prefill",)
 _DECODE: tuple[Role] = ("decode",)
+
+
+def option(panel: str, meaning: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=meaning, rich_help_panel=panel, **settings)
+
+
+def parse_base_url(text: str) -> str:
+    try:
+        url = URL(text)
+    except ValueError as error:
+        raise typer.BadParameter(f"--base-url is not a URL: {error}") from error
+    if url.scheme not in ("http", "https") or not url.host or url.query or url.user:
+        raise typer.BadParameter("--base-url is like http://HOST:PORT/v1, with no user or query")
+    return str(url.with_path(url.path.rstrip("/") or "/v1"))
 
 
 def parse_size(text: str) -> int:
@@ -59,6 +73,8 @@ def parse_keys(values: list[str]) -> list[str]:
     keys = [value.strip() for value in values]
     if not all(keys):
         raise typer.BadParameter("an API key is empty")
+    if not all(map(str.isprintable, keys)):
+        raise typer.BadParameter("an API key has a control character")
     return keys
 
 

@@ -63,10 +63,18 @@ def locate(
 
 
 def locate_adapter(name: str) -> Path:
+    return _locate_files(name, [peft.CONFIG, peft.WEIGHTS])
+
+
+def locate_tokenizer(name: str) -> Path:
+    return _locate_files(name, _SMALL_FILES)
+
+
+def _locate_files(name: str, patterns: list[str]) -> Path:
     if (folder := _expanded(name)).is_dir():
         return folder
     with _hub_errors(name, None), disable_progress_bars():
-        return Path(snapshot_download(name, allow_patterns=[peft.CONFIG, peft.WEIGHTS]))
+        return Path(snapshot_download(name, allow_patterns=patterns))
 
 
 def _expanded(path: str) -> Path:

@@ -1,0 +1,1 @@
+"""`paceline bench`: load for any OpenAI-compatible server, and its figures."""
