@@ -65,7 +65,8 @@ def _adjust(logits: torch.Tensor, row: int, sequence: Sequence) -> None:
     """Apply the bias, the penalties and `min_tokens` in place."""
     sampling = sequence.sampling
     if bias := sampling.logit_bias:
-        logits[row, list(bias)] += torch.tensor(list(bias.values()))
+        tokens, amounts = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
+        logits[row].index_add_(0, torch.from_numpy(tokens), torch.from_numpy(amounts))
     if (penalty := sampling.repetition_penalty) != 1:
         seen = torch.from_numpy(np.array(sequence.tokens))
         values = logits[row, seen]

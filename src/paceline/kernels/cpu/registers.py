@@ -81,12 +81,15 @@ class Prefetcher:
     """For contiguous steps, which `tiles` calls read in turn: each fetches a share of the next."""
 
     _LINES = max(1, 4 * PANEL // CACHE_LINE)  # a step
+    _NEAR_STEPS = 32  # a single tile streams its weights, a tenth faster if it looks no further
 
     def __init__(self, weights: Pointer, steps: Any, tile: Any, tiles: Any) -> None:
         builder = emit()
         self._stride = builder.udiv(builder.add(tiles, INT64(PANEL // self._LINES - 1)), tiles)
         share = builder.mul(builder.mul(steps, INT64(self._LINES)), self._stride)
-        self._start = weights + builder.mul(steps, INT64(PANEL)) + builder.mul(share, tile)
+        is_single = builder.icmp_signed("==", tiles, INT64(1))
+        skipped = builder.select(is_single, INT64(self._NEAR_STEPS), steps)
+        self._start = weights + builder.mul(skipped, INT64(PANEL)) + builder.mul(share, tile)
 
     def fetch(self, step: Any) -> None:
         for line in range(self._LINES):
