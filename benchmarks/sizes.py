@@ -57,7 +57,7 @@ CASES = {
     "output tokens": (32, lambda n: lambda asker: asker.at_once(USERS, 32, n)),
     "output tokens, penalized": (32, penalties),
     "alternatives in logprobs": (2, lambda n: batch(logprobs=n)),
-    "prompt tokens scored": (400, lambda n: lambda asker: asker.at_once(1, n, 1, echo=True, logprobs=1)),
+    "prompt tokens scored": (400, lambda n: lambda it: it.at_once(1, n, 1, echo=True, logprobs=1)),
     "stop strings": (25, lambda n: batch(stop=[f"{it} never said " * 20 for it in range(n)])),
     "biased tokens": (100, lambda n: batch(logit_bias=dict.fromkeys(range(999, 999 + n), -1))),
     "top_k": (100, lambda n: batch(top_k=n)),
