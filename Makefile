@@ -8,7 +8,7 @@ run: .venv/.installed
 	$(BIN)/paceline serve $(MODEL) $(FLAGS)
 
 test: .venv/.installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
