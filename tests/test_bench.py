@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import subprocess
 import sys
 
@@ -93,7 +94,8 @@ def test_a_server_that_is_absent_or_wants_a_key(server):
         ("solo --request-rate 2", "need --requests"),
         ("solo --requests a", "goes with no workload"),
         ("--requests a --request-rate nan", "above 0"),
-        ("--requests a --json a", "holds the requests"),
+        ("--requests a --json a", "different files"),
+        ("--plot a.png --json a.png", "different files"),
         ("--plot a.txt", "must end in"),
         ("--json /nowhere/a", "can't write"),
         ("--base-url localhost:8000", "is like http"),
@@ -137,6 +139,7 @@ async def against(handler, work):
         (TOKEN + USAGE, "no finish_reason"),
         (TOKEN + 'data: {"error": "\\u001b[2Jlost"}\n\n', "in the stream: [2Jlost"),
         ("data: {\n\n", "truncated"),
+        pytest.param("a" * (40 << 20), "Got more than", id="an endless line"),
     ],
 )
 def test_what_counts_as_an_answer(stream, cause):
@@ -145,6 +148,25 @@ def test_what_counts_as_an_answer(stream, cause):
 
     (timing,) = asyncio.run(against(answer, lambda client: client.send({"prompt": ""})))
     assert cause in timing.error if cause else (timing.error, len(timing.arrivals)) == (None, 2)
+
+
+def test_a_gap_lies_within_one_choice():
+    async def answer(request):
+        other = TOKEN.replace('"text"', '"index": 1, "text"')
+        return web.Response(text=2 * (TOKEN + other) + FINISH + USAGE)
+
+    (timing,) = asyncio.run(against(answer, lambda client: client.send({"prompt": ""})))
+    assert (timing.choices, len(timing.arrivals), len(timing.gaps)) == (2, 4, 2)
+
+
+def test_an_interruption_keeps_the_workloads_that_have_finished(server):
+    flags = "--base-url", server.url, "--api-key", "k", "--tokenizer", SMOL_135M, "--json", "-"
+    command = [sys.executable, "-m", "paceline", "bench", "solo", "batch", "agents", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as running:
+        assert any(line.startswith(b"solo") for line in running.stderr)
+        running.send_signal(signal.SIGINT)
+        output, _ = running.communicate()
+    assert (running.returncode, json.loads(output)["results"][0]["workload"]) == (130, "solo")
 
 
 def test_no_more_are_open_than_allowed():
@@ -161,9 +183,12 @@ def test_no_more_are_open_than_allowed():
 
 
 def test_the_figures():
-    timings = [Timing(10, [11, 13, 14], 15, usage=Usage(7, 5)), Timing(12, [13], 20, error="lost")]
+    timings = [
+        Timing(10, [11], [2, 1], 2, 15, usage=Usage(7, 10)),
+        Timing(12, ended=20, error="lost"),
+    ]
     figures = Result("", timings).figures()
     names = (
         "failed seconds output_tokens_per_second first_token_p50 gap_p50 per_token_p50 latency_p99"
     )
-    assert [figures[it] for it in names.split()] == [1, 10, 0.5, 1, 1.5, 1, 5]
+    assert [figures[it] for it in names.split()] == [1, 10, 1, 1, 1.5, 1, 5]

@@ -47,9 +47,7 @@ def test_the_kernels_follow_the_reference_and_give_the_same_bits(name, rounding,
         assert alone == [it.logprobs for it in run(two, asked, 576)]
 
 
-@pytest.mark.parametrize(
-    ("rounding", "error", "share"), [("int8", 0.13, 0.54), ("int4", 0.6, 0.4)]
-)
+@pytest.mark.parametrize(("rounding", "error", "share"), [("int8", 0.13, 0.54), ("int4", 0.6, 0.4)])
 def test_real_weights_stay_near_their_own_logprobs(rounding, error, share):
     folder = locate(SMOL_135M, None, 1)
     prompt = transformers.AutoTokenizer.from_pretrained(folder).encode(topics["types"][:600])
@@ -65,6 +63,7 @@ def test_replicas_share_rounded_weights_and_blocks(random_model):
     flags = "--quantization", "int4", "--replicas", 2, "--routing", "round-robin"
     with Server(random_model, *flags, "--kv-cache-size", "64MiB") as server:
         first, second = (server.complete(random_prompt(100), seed=1, logprobs=0) for _ in range(2))
+        assert "(bfloat16 and int4" in server.log
     assert first["choices"] == second["choices"]
     assert second["usage"]["prompt_tokens_details"]["pulled_tokens"] == 96
 

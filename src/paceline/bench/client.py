@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any, Self, TypeAlias
 
 import aiohttp
 import msgspec
+from aiohttp.http import HttpProcessingError
 
 from paceline.errors import StartupError, one_line
 
@@ -23,6 +23,7 @@ class _Delta(msgspec.Struct):
 
 
 class _Choice(msgspec.Struct):
+    index: int = 0
     text: str | None = None
     delta: _Delta | None = None
     finish_reason: str | None = None
@@ -56,7 +57,13 @@ class _BadAnswerError(Exception):
     pass
 
 
-_FAILURES = (aiohttp.ClientError, TimeoutError, msgspec.DecodeError, _BadAnswerError)
+_FAILURES = (
+    aiohttp.ClientError,
+    HttpProcessingError,
+    TimeoutError,
+    msgspec.DecodeError,
+    _BadAnswerError,
+)
 _decode_event = msgspec.json.Decoder(_Event).decode
 
 
@@ -66,6 +73,8 @@ class Timing:
 
     sent: float
     arrivals: list[float] = field(default_factory=list)  # of the events that carry output
+    gaps: list[float] = field(default_factory=list)  # between those of one choice
+    choices: int = 1
     ended: float = 0
     text: str = ""
     usage: Usage | None = None
@@ -74,10 +83,6 @@ class Timing:
     @property
     def first_token(self) -> float:
         return (self.arrivals[0] if self.arrivals else self.ended) - self.sent
-
-    @property
-    def gaps(self) -> list[float]:
-        return [later - earlier for earlier, later in pairwise(self.arrivals)]
 
 
 class Client:
@@ -129,6 +134,8 @@ class Client:
     def _cause(self, error: Exception) -> str:
         if isinstance(error, TimeoutError):
             return f"no answer for {self._timeout:g} s"
+        if isinstance(error, aiohttp.ClientPayloadError):
+            return "the connection was lost in the middle of the answer"
         return "".join(filter(str.isprintable, one_line(error)[:_QUOTED]))
 
 
@@ -138,7 +145,7 @@ async def _require_success(reply: aiohttp.ClientResponse) -> None:
 
 
 async def _follow(reply: aiohttp.ClientResponse, timing: Timing) -> None:
-    is_finished = False
+    is_finished, latest = False, dict[int, float]()
     async for line in reply.content:
         if not line.startswith(b"data:") or (data := line[5:].strip()) in (b"", b"[DONE]"):
             continue
@@ -149,7 +156,11 @@ async def _follow(reply: aiohttp.ClientResponse, timing: Timing) -> None:
         for choice in event.choices or []:
             delta = choice.delta or _Delta(choice.text)
             if any(msgspec.structs.astuple(delta)):
-                timing.arrivals.append(time.perf_counter())
+                timing.arrivals.append(now := time.perf_counter())
+                if choice.index in latest:
+                    timing.gaps.append(now - latest[choice.index])
+                latest[choice.index] = now
+                timing.choices = len(latest)
                 timing.text += delta.content or ""
             is_finished |= bool(choice.finish_reason)
     if not is_finished:

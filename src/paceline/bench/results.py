@@ -38,9 +38,9 @@ class Result:
             "first_token": [it.first_token for it, _ in answered],
             "gap": [gap for it, _ in answered for gap in it.gaps],
             "per_token": [
-                (it.ended - it.sent - it.first_token) / (usage.completion_tokens - 1)
+                (it.ended - it.sent - it.first_token) / (usage.completion_tokens / it.choices - 1)
                 for it, usage in answered
-                if usage.completion_tokens > 1
+                if usage.completion_tokens > it.choices
             ],
             "latency": [it.ended - it.sent for it, _ in answered],
         }

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rich.console import Console
@@ -31,23 +31,31 @@ class Plan:
     concurrency: int | None
 
 
-async def run_plan(plan: Plan) -> tuple[str | None, list[Result]]:
-    """The model that was asked, unless the requests name their own, and the results."""
+@dataclass
+class Outcome:
+    """It fills as the run goes on, so that an interruption loses only what was unfinished."""
+
+    model: str | None = None  # None if all requests name their own
+    results: list[Result] = field(default_factory=list)
+
+
+async def run_plan(plan: Plan, outcome: Outcome) -> None:
     bodies, model = read_requests(plan.file) if plan.file else [], plan.model
     async with Client(plan.url, plan.key, plan.timeout) as client:
         if not plan.file:
-            model = model or await client.first_model()
-            return model, await _run_workloads(client, model, plan)
+            outcome.model = model or await client.first_model()
+            return await _run_workloads(client, outcome.model, plan, outcome.results)
         if not model and not all("model" in it for it in bodies):
             model = await client.first_model()
         bodies = [
             it if "model" in it and not plan.model else it | {"model": model} for it in bodies
         ]
         sending = replay(client, bodies, plan.rate, plan.concurrency, plan.seed)
-        return model, [await _watch(client, plan.file.name, len(bodies), sending)]
+        outcome.model = model
+        outcome.results.append(await _watch(client, plan.file.name, len(bodies), sending))
 
 
-async def _run_workloads(client: Client, model: str, plan: Plan) -> list[Result]:
+async def _run_workloads(client: Client, model: str, plan: Plan, results: list[Result]) -> None:
     async def run(name: str) -> Result:
         with explained("give the model's folder or Hugging Face name with --tokenizer"):
             prompts = await asyncio.to_thread(Prompts, plan.tokenizer or model, (plan.seed, name))
@@ -57,7 +65,8 @@ async def _run_workloads(client: Client, model: str, plan: Plan) -> list[Result]
 
     if errors := (await run("warm-up")).errors:
         raise StartupError(f"the warm-up failed: {next(iter(errors))}")
-    return [await run(name) for name in plan.workloads]
+    for name in plan.workloads:
+        results.append(await run(name))
 
 
 async def _watch(client: Client, name: str, requests: int, work: Awaitable[object]) -> Result:

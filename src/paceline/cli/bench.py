@@ -14,6 +14,7 @@ from paceline.cli.process import prepare_process
 from paceline.cli.values import option, parse_base_url, parse_keys
 from paceline.errors import StartupError, explained
 
+_INTERRUPTED = 130
 _DEFAULT_WORKLOADS = ["solo", "batch"]
 
 
@@ -60,7 +61,7 @@ def bench(
     import uvloop
 
     from paceline.bench.reports import PLOT_SUFFIXES, save_plot, table
-    from paceline.bench.session import Plan, run_plan
+    from paceline.bench.session import Outcome, Plan, run_plan
     from paceline.bench.workloads import WORKLOADS
 
     if requests and (workloads or greedy or tokenizer):
@@ -74,8 +75,12 @@ def bench(
     if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
         raise typer.BadParameter(f"--plot must end in one of {', '.join(PLOT_SUFFIXES)}")
     prints_json = str(json_file) == "-"
-    for path in filter(None, (plot, None if prints_json else json_file)):
-        _require_writable(path, requests)
+    outputs = [it for it in (plot, None if prints_json else json_file) if it]
+    files = [it.resolve() for it in (*outputs, requests) if it]
+    if len(set(files)) < len(files):
+        raise typer.BadParameter("--requests, --json and --plot must be different files")
+    for path in outputs:
+        _require_writable(path)
     plan = Plan(
         url=parse_base_url(base_url),
         key=None if api_key is None else parse_keys([api_key])[0],
@@ -89,8 +94,15 @@ def bench(
         rate=None if request_rate == math.inf else request_rate,
         concurrency=max_concurrency,
     )
+    outcome, status = Outcome(), 0
     try:
-        model, results = uvloop.run(run_plan(plan))
+        try:
+            uvloop.run(run_plan(plan, outcome))
+        except KeyboardInterrupt:
+            if not outcome.results:
+                raise
+            status = _INTERRUPTED
+        model, results = outcome.model, outcome.results
         Console(stderr=prints_json).print(table(results))
         each = [{"workload": it.name, **it.figures(), "errors": it.errors} for it in results]
         document = {"version": 1, "model": model, "seed": plan.seed, "results": each}
@@ -107,12 +119,11 @@ def bench(
     for result in results:
         for cause, count in result.errors.most_common(5):
             typer.echo(f"{result.name}: {count} failed: {cause}", err=True)
-    raise typer.Exit(int(any(it.errors for it in results)))
+    raise typer.Exit(status or int(any(it.errors for it in results)))
 
 
-def _require_writable(path: Path, requests: Path | None) -> None:
+def _require_writable(path: Path) -> None:
     """Before a long run, and not after it."""
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+    is_placed = path.parent.is_dir() and not path.is_dir()
+    if not (is_placed and os.access(path if path.exists() else path.parent, os.W_OK)):
         raise typer.BadParameter(f"can't write to {path}")
-    if requests and path.resolve() == requests.resolve():
-        raise typer.BadParameter(f"{path} holds the requests, which would be lost")

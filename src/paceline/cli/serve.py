@@ -30,6 +30,8 @@ from paceline.errors import StartupError, explained
 from paceline.host import format_size
 from paceline.models.folder import needs_own_code, read_config, text_settings
 from paceline.models.hub import locate
+from paceline.models.pooling import read_pooling
+from paceline.models.quantization import require_roundable
 from paceline.models.sharding import require_divisible
 from paceline.protocol import EngineOptions, Facts
 
@@ -124,6 +126,8 @@ async def _run_model(catalog: Catalog, options: ServerOptions, port: int) -> Non
 
     def check(folder: Path) -> None:
         needs_own_code(folder, options.engine.trust_remote_code)
+        if options.engine.rounding:
+            require_roundable(folder, bool(read_pooling(folder)))
         settings = text_settings(read_config(folder))
         for _, shape in options.layout.replicas:
             require_divisible(settings, shape)
@@ -169,7 +173,8 @@ def _log_serving(options: ServerOptions, port: int, facts: Facts) -> None:
     host = f"[{options.host}]" if ":" in options.host else options.host
     url = f"{'https' if options.certificate else 'http'}://{host}:{port}/v1"
     cache = format_size(facts.kv_cache_bytes)
-    details = f"{facts.dtype}, a context of {facts.max_model_len} tokens, {cache} of KV cache"
+    precision = " and ".join(filter(None, [facts.dtype, options.engine.rounding]))
+    details = f"{precision}, a context of {facts.max_model_len} tokens, {cache} of KV cache"
     if (replicas := len(options.layout.replicas)) > 1:
         details += f" in each of {replicas} replicas"
     log.info("Serving %s at %s (%s)", options.name, url, details)

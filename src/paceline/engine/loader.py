@@ -27,6 +27,7 @@ from paceline.models.folder import is_native, needs_own_code, read_config
 from paceline.models.model import Model
 from paceline.models.native import NativeModel
 from paceline.models.pooling import Pooling, read_pooling
+from paceline.models.quantization import require_roundable
 from paceline.models.sharding import shards
 from paceline.models.weights import Weights
 from paceline.protocol import MAX_CHUNK, Budget, EngineOptions, Facts
@@ -54,6 +55,8 @@ def load_stage(
     weights = Weights(folder, ties.on_progress, options.rounding)
     dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
     pooling = read_pooling(folder)
+    if options.rounding:
+        require_roundable(folder, bool(pooling))
     source = _open_model(folder, weights, dtype, options, pooling)
     model, every_shard = source.architecture, shards(source.architecture, options.shape)
     groups = LayerGroups([None] if source.is_mutual else model.windows)
@@ -125,9 +128,7 @@ def _open_model(
     if pooling and is_bert(config) and not is_own:
         return Bert(folder, weights, pooling)
     if options.rounding:
-        raise StartupError(
-            f"--quantization needs a native family, and {config['model_type']} is not one"
-        )
+        raise StartupError("--quantization is not for a model that runs its own definition")
     # Their libraries take seconds to load.
     from paceline.models.foreign.encoder import ForeignEncoder
     from paceline.models.foreign.model import ForeignModel

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from paceline.errors import StartupError
-from paceline.models.folder import read_json
+from paceline.models.folder import is_native, read_config, read_json
 
 
 class Quantization(msgspec.Struct, frozen=True):
@@ -51,3 +51,14 @@ def read_quantization(folder: Path) -> Quantization | None:
         if value not in supported:
             raise StartupError(f"{method} with {name} {value!r} is not supported, only {supported}")
     return found
+
+
+def require_roundable(folder: Path, is_encoder: bool) -> None:
+    """For --quantization. Whether an encoder is a native one shows only when it is opened."""
+    if found := read_quantization(folder):
+        raise StartupError(
+            f"the checkpoint is already quantized, by {found.quant_method}: "
+            "leave out --quantization"
+        )
+    if not (is_encoder or is_native(family := read_config(folder)["model_type"])):
+        raise StartupError(f"--quantization needs a native family, and {family} is not one")

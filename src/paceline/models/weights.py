@@ -26,11 +26,6 @@ class Weights:
         self, folder: Path, on_progress: Callable[[int, int], None], rounding: Rounding = None
     ) -> None:
         self.files, self.quantization = weight_files(folder), read_quantization(folder)
-        if rounding and self.quantization:
-            raise StartupError(
-                f"the checkpoint is already quantized, by {self.quantization.quant_method}: "
-                "leave out --quantization"
-            )
         self._rounding = rounding
         self._tensors = {
             usual_name(it.name): it for path in self.files for it in list_tensors(path, self._count)
