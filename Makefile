@@ -2,7 +2,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test lint gpu-check
 
 run: .venv/.installed
 	$(BIN)/paceline serve $(MODEL) $(FLAGS)
@@ -15,6 +15,11 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# With the Python that the host has, since it may have no network to install another.
+gpu-check:
+	PYTHONPATH=src $(PYTHON) -m pytest --noconftest -q -rs -k 'not (sm_90 or hosts_memory or nixl)' \
+	  tests/test_cuda_*.py; passed=$$?; PYTHONPATH=src $(PYTHON) benchmarks/gpu.py 8B 1B && exit $$passed
 
 # PyTorch comes first and at the tested version, so that a CPU-only wheel in PIP_FIND_LINKS wins.
 .venv/.installed: pyproject.toml

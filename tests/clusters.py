@@ -69,7 +69,8 @@ def interrupted(cluster, prompt, interrupt, **fields):
 class Cluster(Server):
     def __init__(self, model, *flags, env=None, **options):
         self._faults = tempfile.TemporaryDirectory()
-        hooks = {"PYTHONPATH": str(Path(__file__).with_name("faults")), "FAULTS": self._faults.name}
+        paths = str(Path(__file__).with_name("faults")), os.environ.get("PYTHONPATH")
+        hooks = {"PYTHONPATH": ":".join(filter(None, paths)), "FAULTS": self._faults.name}
         super().__init__(model, *flags, env=hooks | (env or {}), **options)
 
     @contextlib.contextmanager

@@ -19,8 +19,8 @@ from paceline.memory import anonymous_file
 from paceline.protocol import EngineOptions, Move, Network, Output, Sampling, Shape, Submit
 
 
-def load_engine(folder, options, ops=None):
-    return Engine(*load_stage(folder, options, Ties(), ops), options)
+def load_engine(folder, options, ops=None, device=None):
+    return Engine(*load_stage(folder, options, Ties(device=device), ops), options)
 
 
 @contextlib.contextmanager

@@ -111,6 +111,7 @@ class RayCluster(contextlib.ExitStack):
         folder = self.enter_context(tempfile.TemporaryDirectory())
         self.env = {"RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}
         self.env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        self.env |= {"TRITON_INTERPRET": "1"}
         switch = self._own(Namespace())
         switch.run("ip", "link", "add", "switch", "up", "type", "bridge")
         self.head, *self.workers = (
@@ -122,7 +123,9 @@ class RayCluster(contextlib.ExitStack):
             list(pool.map(self.boot, self.workers))
 
     def boot(self, host):
-        self._start_ray(host, f"--address={self.head.address}:6379", f"--num-cpus={self._cpus}")
+        self._start_ray(
+            host, f"--address={self.head.address}:6379", f"--num-cpus={self._cpus}", "--num-gpus=1"
+        )
 
     def host(self, address):
         return next(host for host in self.workers if host.address == address)

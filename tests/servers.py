@@ -41,7 +41,16 @@ def is_gone(pid):
 
 
 def command(model, *flags):
-    return [sys.executable, "-m", "paceline", "serve", str(model), *map(str, flags)]
+    return [
+        sys.executable,
+        "-m",
+        "paceline",
+        "serve",
+        str(model),
+        "--device",
+        "cpu",
+        *map(str, flags),
+    ]
 
 
 class Server:

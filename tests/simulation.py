@@ -15,10 +15,10 @@ def next_token(tokens):
 
 
 class Simulation:
-    def __init__(self, blocks, windows=(None,), max_running=64, stages=1):
+    def __init__(self, blocks, windows=(None,), max_running=64, stages=1, goes_ahead=False):
         self.scheduler = Scheduler(BlockPool(blocks), list(windows), max_running, stages)
         self.windows, self.memory, self.finished, self.computed = windows, {}, [], 0
-        self.outputs, self._launched = [], []
+        self.outputs, self._launched, self._goes_ahead = [], [], goes_ahead
 
     def add(self, *arguments, **keywords):
         self.scheduler.add(Sequence(request(*arguments, **keywords)))
@@ -27,15 +27,12 @@ class Simulation:
         """Fill the pipeline, and land its oldest step."""
         scheduler = self.scheduler
         while plan := scheduler.schedule(budget):
-            assert all(plan.values())
-            self._launched.append(
-                [
-                    (it, it.computed + it.in_flight - count, count, [*map(list, it.tables)])
-                    for it, count in plan.items()
-                ]
-            )
+            self._launch(plan)
         if not scheduler.in_flight:
             return {}
+        are_streams = all(it.generated and it.uncomputed == 1 for it in scheduler.in_flight[0])
+        if self._goes_ahead and are_streams and (plan := scheduler.schedule_ahead()):
+            self._launch(plan)
         self._scribble()
         for work in self._launched.pop(0):
             self._compute(*work)
@@ -54,6 +51,12 @@ class Simulation:
                 return
         raise AssertionError("it never ends")
 
+    def _launch(self, plan):
+        assert all(plan.values())
+        self._launched.append(
+            [(it, it.planned - count, count, [*map(list, it.tables)]) for it, count in plan.items()]
+        )
+
     def _conclude(self, sequence):
         output = Output(sequence.id, [], cached_tokens=sequence.cached_tokens, finish="length")
         if sequence.sampling.max_tokens:
@@ -66,10 +69,15 @@ class Simulation:
 
     def _scribble(self):
         """A pull may write to any block that nobody holds, while steps are in flight."""
-        for block in self.scheduler.pool._free if self.scheduler.stages > 1 else []:
+        for block in (
+            self.scheduler.pool._free if self.scheduler.stages > 1 or self._goes_ahead else []
+        ):
             self.memory.update({(block, slot): "junk" for slot in range(BLOCK_TOKENS)})
 
     def _compute(self, sequence, start, count, tables):
+        count = min(
+            count, len(sequence.tokens) - start
+        )  # one that was ahead may have been cancelled
         prefixes = [hash(sequence.root)]
         for token in sequence.tokens[: start + count]:
             prefixes.append(hash((prefixes[-1], token)))

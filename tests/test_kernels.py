@@ -253,13 +253,8 @@ def test_paged_attention(both, heads, kv_heads, size, window, normed):
     stride, blocks = 2 * kv_heads * 2 * BLOCK_TOKENS * size * both[0].dtype.itemsize, 120
 
     def build(ops):
-        cache = KVCache(
-            SharedMemory(anonymous_file("test"), (blocks + 1) * stride),
-            blocks,
-            stride,
-            BLOCK_TOKENS,
-        )
-        cache.memory.bytes.fill(0xFF)  # NaN, which nothing may read
+        cache = KVCache(ops.cache_memory((blocks + 1) * stride), blocks, stride, BLOCK_TOKENS)
+        cache.memory.fill_(0xFF)  # NaN, which nothing may read
         layer = Attention(
             heads, kv_heads, size, size, size**-0.5, window, rotary, *norms, cache, 0, 1
         )

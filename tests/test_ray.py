@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 
+import psutil
 import pytest
 from clusters import Cluster, ask, bits, cold_bits, fresh_prompt, interrupted, reuse
 from hosts import RayCluster, lack_of_rights
@@ -47,6 +48,17 @@ def test_a_layout_that_cannot_fit_says_what_is_missing(ray, random_model):
     message = refusal(ray, random_model, "-tp", 4)
     assert "no room for 1 stage of 4 CPUs" in message
     assert "10.77.0.2 has 2 of 2" in message
+
+
+def test_each_rank_takes_a_gpu(ray, random_model):
+    """Ray believes in one a host, and Triton's interpreter stands in for it."""
+    cuda = "--device", "cuda", "--dtype", "float16", "--kv-cache-size", "16MiB"
+    assert "Free CPUs with a GPU" in refusal(ray, random_model, *cuda, "-tp", 2)
+    with serving(ray, random_model, *cuda, "-pp", 2) as server:
+        (replica,) = server.replicas()
+        assert len(set(replica["hosts"])) == 2
+        assert psutil.Process(replica["pids"][0]).environ()["CUDA_VISIBLE_DEVICES"] == "0"
+        assert server.complete([5, 6], max_tokens=2, ignore_eos=True)["usage"]["total_tokens"] == 4
 
 
 def test_the_wrong_token_is_refused(ray, random_model):

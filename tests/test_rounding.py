@@ -63,7 +63,7 @@ def test_replicas_share_rounded_weights_and_blocks(random_model):
     flags = "--quantization", "int4", "--replicas", 2, "--routing", "round-robin"
     with Server(random_model, *flags, "--kv-cache-size", "64MiB") as server:
         first, second = (server.complete(random_prompt(100), seed=1, logprobs=0) for _ in range(2))
-        assert "(bfloat16 and int4" in server.log
+        assert "(bfloat16 and int4 on cpu" in server.log
     assert first["choices"] == second["choices"]
     assert second["usage"]["prompt_tokens_details"]["pulled_tokens"] == 96
 

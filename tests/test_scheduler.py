@@ -13,13 +13,16 @@ from paceline.kv.groups import LayerGroups, first_needed, peak_blocks, resume_po
 from paceline.kv.keys import BLOCK_TOKENS, chain_root
 
 
-@pytest.mark.parametrize("stages", [1, 2, 4])
+@pytest.mark.parametrize(("stages", "goes_ahead"), [(1, False), (1, True), (2, False), (4, False)])
 @pytest.mark.parametrize("seed", range(30))
-def test_random_traffic_reads_only_its_own_prefix_and_leaks_nothing(seed, stages):
+def test_random_traffic_reads_only_its_own_prefix_and_leaks_nothing(seed, stages, goes_ahead):
     rng = random.Random(seed)
     windows = rng.choice([(None,), (40,), (None, 1, 100)])
     blocks = peak_blocks(windows, 900, MAX_CHUNK) + rng.choice([0, 5, 200])
-    simulation, cancelled = Simulation(blocks, windows, rng.choice([1, 4, 64]), stages), set()
+    simulation, cancelled = (
+        Simulation(blocks, windows, rng.choice([1, 4, 64]), stages, goes_ahead),
+        set(),
+    )
     stems = [rng.choices(range(7), k=800) for _ in range(2)]
     for number in range(30):
         prompt = rng.choice(stems)[: rng.randrange(800)] + rng.choices(

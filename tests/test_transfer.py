@@ -92,7 +92,7 @@ def test_tcp_checks_each_block(held, network, monkeypatch):
 def test_a_bad_request_ends_the_link(held, network, junk):
     with connect(held.holder.holding.address, network) as link:
         link.sendall(junk)
-        assert len(link.recv(99, socket.MSG_WAITALL)) <= wire.COUNT.size
+        assert len(link.recv(999, socket.MSG_WAITALL)) <= wire.OFFER.size
         assert link.recv(1) == b""
 
 

@@ -11,12 +11,12 @@ DType: TypeAlias = Literal["auto", "bfloat16", "float16", "float32"]
 Rounding: TypeAlias = Literal["int8", "int4"] | None
 Finish: TypeAlias = Literal["stop", "length"]
 Role: TypeAlias = Literal["both", "prefill", "decode"]
-Transport: TypeAlias = Literal["auto", "tcp"]
+Transport: TypeAlias = Literal["auto", "tcp", "nixl"]
 Name: TypeAlias = tuple[int, bytes]  # of a full block: its layer group and its key
 Place: TypeAlias = tuple[int, int]  # in a pool: a block, and the generation of its content
 Span: TypeAlias = tuple[int, int]  # a start and a stop
 
-MAX_CHUNK = 576  # the most prompt tokens in a step
+MAX_CHUNK = 576  # the most prompt tokens in a step, on a CPU
 MAX_ADAPTERS = 1024
 MAX_ADAPTER_RANK = 512
 HEARTBEAT_SECONDS = 0.5
@@ -46,14 +46,18 @@ class Budget(msgspec.Struct, frozen=True):
     processes: int = 1
     models: float = 1  # copies of the weights
     caches: float = 1  # replicas' KV caches
+    seat: int = 0  # among the processes, which take the GPUs in turn
 
 
 class EngineOptions(msgspec.Struct, frozen=True):
+    device: str = "cpu"
     dtype: DType = "auto"
     rounding: Rounding = None
     max_model_len: int | None = None
     max_num_seqs: int = 256
     kv_cache_bytes: int | None = None
+    gpu_share: float = 0.9  # of each one's memory
+    spill_bytes: int | None = None  # of the host's memory, for evicted blocks
     speculate: bool = True
     trust_remote_code: bool = False
     image_settings: dict[str, Any] = {}  # over those of preprocessor_config.json
@@ -71,6 +75,7 @@ class Network(msgspec.Struct, frozen=True):
     host: str = LOOPBACK  # the only address that it binds
     unix: bool = True  # for those on its own host
     tcp: bool = False
+    nixl: bool = False
 
 
 class DiskOptions(msgspec.Struct, frozen=True):
@@ -278,7 +283,10 @@ class Facts(msgspec.Struct, frozen=True):
     blocks: int
     kv_cache_bytes: int
     windows: list[int | None]  # by layer group
-    largest_chunk: int = MAX_CHUNK
+    device: str = "cpu"
+    spill_bytes: int = 0
+    chunk: int = MAX_CHUNK
+    largest_chunk: int = MAX_CHUNK  # for tokens that see each other
     adaptable: dict[str, tuple[int, ...]] = {}  # the shapes of linear layers, by module
     reading: Reading | None = None
     vector_size: int = 0

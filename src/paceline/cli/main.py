@@ -1,5 +1,6 @@
 """The commands and their options."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -65,7 +66,10 @@ def serve(
     ] = 2048,
     served_model_name: Annotated[str | None, option("Model", "Its name in the API.")] = None,
     revision: Annotated[str | None, option("Model", "A branch, tag or commit.")] = None,
-    device: Annotated[Literal["auto", "cpu"], option("Model", "Where to compute.")] = "auto",
+    device: Annotated[
+        Literal["auto", "cpu", "cuda", "mps", "npu", "xpu"],
+        option("Model", "Where to compute. auto is cuda if there is a GPU."),
+    ] = "auto",
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
         option("Model", "Of weights and cache. auto keeps the checkpoint's."),
@@ -134,6 +138,15 @@ def serve(
             metavar="SIZE",
         ),
     ] = None,
+    gpu_memory_utilization: Annotated[
+        float, option("Cache", "The share of each GPU's memory to use.", min=0.01, max=1)
+    ] = 0.9,
+    kv_offloading_size: Annotated[
+        float | None,
+        option(
+            "Cache", "GiB of the host's memory, a replica, for blocks that a GPU evicts.", min=0
+        ),
+    ] = None,
     kv_disk: Annotated[Path | None, option("Cache", "A folder that keeps KV blocks.")] = None,
     kv_disk_size: Annotated[
         int | None,
@@ -142,7 +155,8 @@ def serve(
         ),
     ] = None,
     kv_transport: Annotated[
-        Literal["auto", "tcp"], option("Cache", "How replicas pull blocks. auto is shared memory.")
+        Literal["auto", "tcp", "nixl"],
+        option("Cache", "How replicas pull blocks. auto is shared memory, or CUDA IPC."),
     ] = "auto",
 ) -> None:
     """Serve a model over the OpenAI API."""
@@ -155,8 +169,13 @@ def serve(
         raise typer.BadParameter("--ssl-keyfile needs --ssl-certfile")
     if kv_disk_size and not kv_disk:
         raise typer.BadParameter("--kv-disk-size needs --kv-disk")
+    if not math.isfinite(gpu_memory_utilization + (kv_offloading_size or 0)):
+        raise typer.BadParameter("--gpu-memory-utilization and --kv-offloading-size take numbers")
     aliases: dict[str, Any] = {"half": "float16", "float": "float32"}
     engine = EngineOptions(
+        device=device,
+        gpu_share=gpu_memory_utilization,
+        spill_bytes=None if kv_offloading_size is None else int(kv_offloading_size * 2**30),
         dtype=aliases.get(dtype, dtype),
         rounding=quantization,
         max_model_len=max_model_len,

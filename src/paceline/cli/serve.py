@@ -29,13 +29,14 @@ from paceline.cluster.tasks import run_together
 from paceline.errors import StartupError, explained
 from paceline.host import format_size
 from paceline.models.folder import needs_own_code, read_config, text_settings
-from paceline.models.hub import locate
+from paceline.models.hub import STREAMED, locate
 from paceline.models.pooling import read_pooling
 from paceline.models.quantization import require_roundable
 from paceline.models.sharding import require_divisible
 from paceline.protocol import EngineOptions, Facts
 
 log = logging.getLogger("paceline")
+_NVIDIA = Path("/dev/nvidiactl")
 _FAREWELL_SECONDS = 1  # for open streams to be told that the server is stopping
 
 
@@ -153,17 +154,28 @@ async def _run_model(catalog: Catalog, options: ServerOptions, port: int) -> Non
 
 
 def _launcher(options: ServerOptions) -> Launcher:
+    if options.layout.transport == "nixl":
+        _require_extra("nixl", "--kv-transport nixl needs NIXL")
     if not options.layout.ray_address:
         return LocalLauncher(options.layout)
-    if not importlib.util.find_spec("ray"):
-        raise StartupError("--ray-address needs Ray: in Paceline's folder, pip install '.[ray]'")
+    _require_extra("ray", "--ray-address needs Ray")
     from paceline.cluster.launchers.ray import RayLauncher
 
-    return RayLauncher(options.layout, options.model, _least_held(options))
+    return RayLauncher(options.layout, options.model, _least_held(options), options.engine.device)
+
+
+def _require_extra(name: str, need: str) -> None:
+    if not importlib.util.find_spec(name):
+        raise StartupError(f"{need}: in Paceline's folder, pip install '.[{name}]'")
 
 
 def _least_held(options: ServerOptions) -> float:
     """Of the weights' saved size."""
+    device = options.engine.device
+    if not options.layout.ray_address and (
+        _NVIDIA.exists() if device == "auto" else device != "cpu"
+    ):
+        return STREAMED
     if rounding := options.engine.rounding:
         return 0.25 if rounding == "int8" else 0.125
     return 0.75 if options.engine.dtype == "auto" else 0.375
@@ -174,7 +186,8 @@ def _log_serving(options: ServerOptions, port: int, facts: Facts) -> None:
     url = f"{'https' if options.certificate else 'http'}://{host}:{port}/v1"
     cache = format_size(facts.kv_cache_bytes)
     precision = " and ".join(filter(None, [facts.dtype, options.engine.rounding]))
-    details = f"{precision}, a context of {facts.max_model_len} tokens, {cache} of KV cache"
+    details = f"{precision} on {facts.device}, a context of {facts.max_model_len} tokens"
+    details += f", {cache} of KV cache"
     if (replicas := len(options.layout.replicas)) > 1:
         details += f" in each of {replicas} replicas"
     log.info("Serving %s at %s (%s)", options.name, url, details)

@@ -120,8 +120,9 @@ class Deployment:
         )
         if self.loaded.is_set():  # it has been promised to clients
             options = replace(options, max_model_len=self.facts.max_model_len)
-        unix = self._layout.transport == "auto"
-        network = Network(self._secret, post.host, unix, not (unix and self.launcher.is_local))
+        unix, nixl = self._layout.transport != "tcp", self._layout.transport == "nixl"
+        tcp = not (unix and self.launcher.is_local)
+        network = Network(self._secret, post.host, unix, tcp, nixl)
         return Load(post.folder, options, network, self._layout.disk, None if rank else lexicon)
 
     async def _watch(self) -> NoReturn:

@@ -12,8 +12,13 @@ from paceline.engine.sights import overlaps, turn_by_grids
 from paceline.protocol import Step
 
 
-def flatten(plan: Plan, touched_blocks: int) -> tuple[Step, dict[Sequence, range]]:
-    """For the plan just scheduled: its step, and each sequence's rows of that step's logits."""
+def flatten(
+    plan: Plan, touched_blocks: int, draws: dict[Sequence, int] | None = None
+) -> tuple[Step, dict[Sequence, range]]:
+    """For the plan just scheduled: its step, and each sequence's rows of that step's logits.
+
+    A plan that is ahead has no tokens yet, but the numbers of the `draws` that will give them.
+    """
     tokens, positions, output_rows = array("i"), array("i"), array("i")
     span_starts, table_starts, owned = array("i", [0]), array("i", [0]), {}
     # Side by side, streams with a common adapter or prefix can have it read once.
@@ -21,7 +26,7 @@ def flatten(plan: Plan, touched_blocks: int) -> tuple[Step, dict[Sequence, range
     for sequence in ordered:
         stop = sequence.planned
         start = stop - plan[sequence]
-        tokens += sequence.tokens[start:stop]
+        tokens += array("i", [0]) if draws else sequence.tokens[start:stop]
         tokens.extend(sequence.guesses)
         stop += len(sequence.guesses)
         positions.extend(range(start, stop))
@@ -40,6 +45,8 @@ def flatten(plan: Plan, touched_blocks: int) -> tuple[Step, dict[Sequence, range
         "output_rows": output_rows.tobytes(),
     }
     step, counts = Step(arrays, touched_blocks), [plan[it] + len(it.guesses) for it in ordered]
+    if draws:
+        arrays["fed"] = array("i", [draws[it] for it in ordered]).tobytes()
     if any(sequence.adapter for sequence in ordered):
         arrays["adapters"] = _by_row([it.adapter for it in ordered], counts).tobytes()
     if ordered[0].is_mutual:

@@ -1,25 +1,23 @@
 """Loads one rank's share of a model, within the memory that is there."""
 
-from bisect import bisect_right
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 
 from paceline import __version__
-from paceline.engine.shared_weights import SharedWeights
+from paceline.engine import room
+from paceline.engine.back_ends import BackEnd, CpuBackEnd, DeviceBackEnd
 from paceline.engine.stage import Relay, Stage
 from paceline.errors import StartupError
-from paceline.host import PROCESS_BYTES, available_memory, format_size, require_memory
-from paceline.kernels.cpu.exchange import Exchange
-from paceline.kernels.cpu.ops import CpuOps
-from paceline.kernels.ops import KVCache, Ops, WeightSpace
-from paceline.kv.groups import LayerGroups, peak_blocks
+from paceline.kernels.device import Device
+from paceline.kernels.ops import KVCache, Ops
+from paceline.kv.groups import LayerGroups
 from paceline.kv.keys import BLOCK_TOKENS, digest
-from paceline.kv.store import BlockStore, stride_of
+from paceline.kv.store import stride_of
 from paceline.memory import anonymous_file
 from paceline.models.bert import Bert, is_bert
 from paceline.models.digests import file_digest
@@ -30,9 +28,8 @@ from paceline.models.pooling import Pooling, read_pooling
 from paceline.models.quantization import require_roundable
 from paceline.models.sharding import shards
 from paceline.models.weights import Weights
-from paceline.protocol import MAX_CHUNK, Budget, EngineOptions, Facts
+from paceline.protocol import EngineOptions, Facts
 
-_DEFAULT_POOL_SHARE = 0.5  # of the memory that the weights leave
 _MAX_BLOCKS = 1 << 22
 
 
@@ -43,6 +40,8 @@ class Ties:
     # Ranks that are given the same one hold one copy of their weights.
     weights_file: BinaryIO = field(default_factory=lambda: anonymous_file("weights"))
     exchange_file: BinaryIO = field(default_factory=lambda: anonymous_file("exchange"))
+    device: Device | None = None
+    ranks: Any = None  # on a device: the stage's process group
     relay: Relay | None = None
     least: Callable[[int], int] = int  # of the numbers that the replica's ranks give it
     on_progress: Callable[[int, int], None] = lambda done, total: None
@@ -51,7 +50,7 @@ class Ties:
 def load_stage(
     folder: Path, options: EngineOptions, ties: Ties, ops: Ops | None = None
 ) -> tuple[Stage, Facts]:
-    """Load onto the CPU back end, unless other `ops` are given."""
+    """`ops` stand in for the back end's own."""
     weights = Weights(folder, ties.on_progress, options.rounding)
     dtype = weights.dtype if options.dtype == "auto" else getattr(torch, options.dtype)
     pooling = read_pooling(folder)
@@ -66,20 +65,26 @@ def load_stage(
         groups.part(range(1) if source.is_mutual else it.layers, it.kv_heads, token_bytes)
         for it in every_shard
     ]
-    stride = sum(map(stride_of, parts))
-    blocks = ties.least(min(_MAX_BLOCKS, _pool_bytes(options, weight_bytes) // stride))
+    back_end: BackEnd = (
+        DeviceBackEnd(options, weight_bytes, ties.device, ties.ranks)
+        if ties.device
+        else CpuBackEnd(options, weight_bytes, ties.weights_file, ties.exchange_file)
+    )
+    shard, stride = every_shard[options.rank], sum(map(stride_of, parts))
+    blocks = ties.least(min(_MAX_BLOCKS, back_end.most_blocks(model, shard, parts)))
     longest = source.max_positions
     if pooling and pooling.max_length and not options.max_model_len:
         longest = min(longest, pooling.max_length)
-    context = _fit_context(options.max_model_len, longest, groups, blocks, stride)
-    chunk = max(MAX_CHUNK, context) if source.is_mutual else MAX_CHUNK
+    context = room.fit_context(
+        options.max_model_len, longest, groups, blocks, stride, back_end.chunk
+    )
+    chunk = max(back_end.chunk, context) if source.is_mutual else back_end.chunk
 
-    store = BlockStore(anonymous_file("kv"), blocks, parts[options.rank])
-    cache = KVCache(store.memory, blocks, store.stride, BLOCK_TOKENS)
-    shard, shared = every_shard[options.rank], SharedWeights(ties.weights_file, weight_bytes)
-    with shared as space, ThreadPoolExecutor(1) as background:
-        digests = background.map(file_digest, weights.files)
-        ops = ops or _cpu_ops(dtype, options, chunk, space, ties.exchange_file)
+    store = back_end.store(blocks, parts[options.rank])
+    cache = KVCache(torch.as_tensor(store.bytes), blocks, store.stride, BLOCK_TOKENS)
+    loading = back_end.loading(dtype, options.max_num_seqs + chunk, len(groups.windows))
+    with loading as own_ops, ThreadPoolExecutor(1) as background:
+        digests, ops = background.map(file_digest, weights.files), ops or own_ops
         forward = source.build(shard, ops, context, cache, groups)
         tower = None if options.rank else source.tower(ops)
         identity = digest(
@@ -94,7 +99,7 @@ def load_stage(
             ops.version,
         )
         fingerprint = digest(identity, ops.rounding)
-        shared.seal(fingerprint)
+        back_end.seal(fingerprint)
 
     facts = Facts(
         identity=identity,
@@ -105,6 +110,9 @@ def load_stage(
         blocks=blocks,
         kv_cache_bytes=blocks * stride,
         windows=groups.windows,
+        device=back_end.name,
+        spill_bytes=room.spill_bytes(options, ties.device),
+        chunk=back_end.chunk,
         largest_chunk=chunk,
         adaptable=source.sites.shapes if source.sites else {},
         reading=source.reading,
@@ -138,48 +146,3 @@ def _open_model(
         if pooling
         else ForeignModel(folder, dtype, options)
     )
-
-
-def _cpu_ops(
-    dtype: torch.dtype,
-    options: EngineOptions,
-    chunk: int,
-    space: WeightSpace,
-    exchange_file: BinaryIO,
-) -> CpuOps:
-    rows, tp = options.max_num_seqs + chunk, options.shape.tp
-    exchange = Exchange(exchange_file, options.rank % tp, tp, rows) if tp > 1 else None
-    return CpuOps(dtype, options.threads, rows, space, exchange)
-
-
-def _pool_bytes(options: EngineOptions, weight_bytes: int) -> int:
-    """For the whole replica, as far as this rank's host is concerned."""
-    budget = options.budget or Budget(available_memory())
-    fixed = int(budget.models * weight_bytes) + budget.processes * PROCESS_BYTES
-    require_memory(fixed, "the model's weights and processes", budget.memory)
-    if not (size := options.kv_cache_bytes):
-        return int((budget.memory - fixed) * _DEFAULT_POOL_SHARE / budget.caches)
-    require_memory(
-        fixed + int(budget.caches * size), "the model and --kv-cache-size", budget.memory
-    )
-    return size
-
-
-def _fit_context(
-    asked: int | None, trained: int, groups: LayerGroups, blocks: int, stride: int
-) -> int:
-    """The context length: what was asked for, or else the longest that the pool holds."""
-
-    def needed(tokens: int) -> int:
-        return peak_blocks(groups.windows, tokens, MAX_CHUNK)
-
-    if asked and asked > trained:
-        raise StartupError(f"--max-model-len is {asked}, but the model's context is {trained}")
-    fitting = bisect_right(range(1, trained + 1), blocks, key=needed)
-    if fitting < (least := asked or min(trained, BLOCK_TOKENS)):
-        raise StartupError(
-            f"a context of {least} tokens needs {format_size(needed(least) * stride)} of KV "
-            f"cache, but there is {format_size(blocks * stride)}: "
-            "raise --kv-cache-size or lower --max-model-len"
-        )
-    return asked or fitting

@@ -1,13 +1,16 @@
 """From logits to tokens. A token depends on its sequence alone, never on when it was drawn."""
 
 import struct
+from collections.abc import Callable
 from hashlib import blake2b
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from paceline.engine.sequence import Sequence
-from paceline.kernels.ops import Draws, Ops
+from paceline.kernels.ops import Draws, Ops, QueuedOps
 from paceline.protocol import Logprobs
 
 _GREEDY_BELOW = 1e-5
@@ -24,17 +27,41 @@ def draw_tokens(
         for sequence, row in rows.items()
         if sequence.sampling.logprobs is not None
     }
-    for sequence, row in rows.items():
-        _adjust(logits, row, sequence)
-    settings = np.array([_settings(sequence) for sequence in rows], np.float32)
-    masks = [guide.mask() if (guide := sequence.guide) else None for sequence in rows]
-    tokens = ops.sample(logits, Draws(np.array(list(rows.values()), np.int32), settings, masks))
+    tokens = ops.sample(logits, _prepare(logits, rows, lambda it: len(it.tokens)))
     return [
         (token, [_report(distributions[sequence], token, sequence.sampling.logprobs or 0)])
         if sequence in distributions
         else (token, [])
         for sequence, token in zip(rows, tokens, strict=True)
     ]
+
+
+def can_draw_ahead(sequence: Sequence) -> bool:
+    """Its next token's draw needs neither the token before nor anything read back."""
+    sampling = sequence.sampling
+    return (
+        sampling.logprobs is None
+        and not (sequence.guide or sampling.presence_penalty or sampling.frequency_penalty)
+        and sampling.repetition_penalty == 1
+        and sequence.generated >= sampling.min_tokens
+    )
+
+
+def queue_tokens(
+    ops: QueuedOps, logits: torch.Tensor, rows: dict[Sequence, int]
+) -> Callable[[], list[int]]:
+    """For the step that was launched last, before it has landed."""
+    return ops.queue_sample(logits, _prepare(logits, rows, lambda it: it.planned))
+
+
+def _prepare(
+    logits: torch.Tensor, rows: dict[Sequence, int], position: Callable[[Sequence], int]
+) -> Draws:
+    for sequence, row in rows.items():
+        _adjust(logits, row, sequence)
+    settings = np.array([_settings(it, position(it)) for it in rows], np.float32)
+    masks = [guide.mask() if (guide := sequence.guide) else None for sequence in rows]
+    return Draws(np.array(list(rows.values()), np.int32), settings, masks)
 
 
 def score_prompt(sequence: Sequence, logits: torch.Tensor) -> None:
@@ -53,9 +80,9 @@ def _report(logprobs: torch.Tensor, token: int, alternatives: int) -> Logprobs:
     return Logprobs(max(float(logprobs[token]), _LOWEST_LOGPROB), top)
 
 
-def _settings(sequence: Sequence) -> tuple[float, ...]:
+def _settings(sequence: Sequence, position: int) -> tuple[float, ...]:
     sampling = sequence.sampling
-    noise = blake2b(_DRAW.pack(sampling.seed, sequence.choice, len(sequence.tokens)), digest_size=3)
+    noise = blake2b(_DRAW.pack(sampling.seed, sequence.choice, position), digest_size=3)
     temperature = sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0
     number = int.from_bytes(noise.digest()) / 2**24
     return temperature, sampling.min_p, sampling.top_k, sampling.top_p, number
@@ -64,16 +91,20 @@ def _settings(sequence: Sequence) -> tuple[float, ...]:
 def _adjust(logits: torch.Tensor, row: int, sequence: Sequence) -> None:
     """Apply the bias, the penalties and `min_tokens` in place."""
     sampling = sequence.sampling
+
+    def beside(numbers: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(numbers).to(logits.device)
+
     if bias := sampling.logit_bias:
         tokens, amounts = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
-        logits[row].index_add_(0, torch.from_numpy(tokens), torch.from_numpy(amounts))
+        logits[row].index_add_(0, beside(tokens), beside(amounts))
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = torch.from_numpy(np.array(sequence.tokens))
+        seen = beside(np.array(sequence.tokens))
         values = logits[row, seen]
         logits[row, seen] = torch.where(values > 0, values / penalty, values * penalty)
     if sequence.generated and (sampling.presence_penalty or sampling.frequency_penalty):
-        output = torch.from_numpy(np.array(sequence.tokens[sequence.prompt_length :]))
-        said, counts = output.unique(return_counts=True)
+        output = sequence.tokens[sequence.prompt_length :]
+        said, counts = map(beside, np.unique(output, return_counts=True))
         logits[row, said] -= sampling.presence_penalty + sampling.frequency_penalty * counts
     if sequence.generated < sampling.min_tokens and not (
         sequence.guide and sequence.guide.is_complete

@@ -29,9 +29,10 @@ class Scheduler:
         max_running: int,
         stages: int = 1,
         largest_chunk: int = MAX_CHUNK,
+        chunk: int = MAX_CHUNK,
     ) -> None:
         self.pool, self.windows, self._max_running = pool, windows, max_running
-        self.stages, self._largest_chunk = stages, largest_chunk
+        self.stages, self._largest_chunk, self._chunk = stages, largest_chunk, chunk
         self.in_flight: deque[Plan] = deque()
         self.running: dict[int, Sequence] = {}  # oldest first
         self.waiting: dict[int, Sequence] = {}
@@ -55,17 +56,23 @@ class Scheduler:
         if len(self.in_flight) >= self.stages or any(next(iter(it)).alone for it in self.in_flight):
             return {}
         self._admit()
-        plan = self._choose(min(budget, MAX_CHUNK))
-        for sequence in list(self.running.values()):
-            if sequence in plan:
-                self._make_room(sequence, plan)
-        for sequence, count in plan.items():
-            sequence.in_flight += count
-            sequence.guesses = []
+        plan = self._choose(min(budget, self._chunk))
+        self._commit(plan)
         if least_chance < 1 and all(it.has_output and it.uncomputed == 1 for it in plan):
             self._add_guesses(plan, least_chance)
-        if plan:
-            self.in_flight.append(plan)
+        return plan
+
+    def schedule_ahead(self) -> Plan:
+        """Behind one step of streams in flight, plan a step of the tokens that it will give them.
+
+        It plans none if anything else could run, since that would then have to wait longer.
+        """
+        (before,) = self.in_flight
+        self._admit()
+        if any(sequence not in before for sequence in self.running.values()):
+            return {}
+        plan = {it: 1 for it in self.running.values() if it.generated + 1 < it.sampling.max_tokens}
+        self._commit(plan)
         return plan
 
     def land(self) -> list[Sequence]:
@@ -83,6 +90,17 @@ class Scheduler:
     def confirm(self, sequence: Sequence) -> None:
         """Record that its newest token was guessed in the step that has just landed."""
         self._advance(sequence, 1)
+
+    def _commit(self, plan: Plan) -> None:
+        """Put in flight as much of it as there is room for."""
+        for sequence in list(self.running.values()):
+            if sequence in plan:
+                self._make_room(sequence, plan)
+        for sequence, count in plan.items():
+            sequence.in_flight += count
+            sequence.guesses = []
+        if plan:
+            self.in_flight.append(plan)
 
     def _add_guesses(self, plan: Plan, least_chance: float) -> None:
         """They take no block that another sequence may need."""
@@ -219,7 +237,7 @@ class Scheduler:
         sequence.tables, sequence.computed = [], 0
 
     def _peak(self, sequence: Sequence) -> int:
-        return peak_blocks(self.windows, len(sequence.tokens), MAX_CHUNK)
+        return peak_blocks(self.windows, len(sequence.tokens), self._chunk)
 
     def _still_needs(self, sequence: Sequence) -> int:
         """Blocks that a running sequence will take to compute the tokens that it knows."""

@@ -2,20 +2,22 @@
 
 from array import array
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from paceline.engine.guide import Guide
 from paceline.engine.sights import Run, Sights, first_unseen
 from paceline.engine.speculation import Guesser
 from paceline.kv.keys import BLOCK_TOKENS, extend_keys
 from paceline.protocol import Finish, Logprobs, Submit
+
+if TYPE_CHECKING:
+    from paceline.engine.guide import Guide
 
 
 class Sequence:
     """It has known tokens and computed tokens, and each step narrows the gap."""
 
     def __init__(
-        self, request: Submit, guide: Future[Guide] | None = None, sights: Sights | None = None
+        self, request: Submit, guide: "Future[Guide] | None" = None, sights: Sights | None = None
     ) -> None:
         self._guide, self._images = guide, request.images
         self.image_runs = sights.runs_of(request) if sights else []
@@ -46,7 +48,7 @@ class Sequence:
         return not self._guide or self._guide.done()
 
     @property
-    def guide(self) -> Guide | None:
+    def guide(self) -> "Guide | None":
         return self._guide.result() if self._guide else None
 
     @property

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from paceline.kernels.ops import Batch, Forward, Ops
-from paceline.kv.store import BlockStore
+from paceline.kv.store import Store
 from paceline.models.model import Model
 from paceline.protocol import SetAdapter, Step
 
@@ -34,7 +34,7 @@ class Stage:
         self,
         ops: Ops,
         forward: Forward,
-        store: BlockStore,
+        store: Store,
         model: Model,
         relay: Relay | None,
         tower: "Tower | None",
@@ -69,7 +69,7 @@ class Stage:
     def run(self) -> torch.Tensor:
         """Run the oldest step that is expected. In the last stage the result is its logits."""
         batch, carried = self._coming.popleft()
-        self.store.memory.commit(self._touched_blocks * self.store.stride)
+        self.store.commit(self._touched_blocks)
         if carried:
             batch = replace(batch, carried=carried())
         self.began, self._is_running = time.perf_counter(), True
@@ -88,11 +88,5 @@ class Stage:
 
         A virtual machine can take seconds a gigabyte to hand over fresh pages.
         """
-        memory, stride = self.store.memory, self.store.stride
-        ahead = min(_HEADROOM_BLOCKS * stride, _HEADROOM_BYTES)
-        if memory.committed >= min(
-            self._touched_blocks * stride + ahead, self.store.blocks * stride
-        ):
-            return False
-        memory.commit(memory.committed + 1)
-        return True
+        ahead = min(_HEADROOM_BLOCKS, -(-_HEADROOM_BYTES // self.store.stride))
+        return self.store.commit_more(self._touched_blocks + ahead)

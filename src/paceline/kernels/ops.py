@@ -80,6 +80,7 @@ class Batch:
     turns: Int32s | None = None  # [rows * 3]: rotary positions by section, if not `positions`
     ends: Int32s | None = None  # [rows]: the first position that each does not see, if not the next
     adapters: Int32s | None = None  # [rows]: the slot of each one's, or 0
+    fed: Int32s | None = None  # [rows]: the last queued draw that gives each one's token
     types: Int32s | None = None  # [rows]: 1 in the second text of a pair
 
 
@@ -111,7 +112,7 @@ class KVCache:
     those pieces is the back end's own.
     """
 
-    memory: SharedMemory
+    memory: torch.Tensor  # bytes
     blocks: int
     block_stride: int
     block_tokens: int
@@ -190,6 +191,9 @@ class Ops(Protocol):
 
     def progress(self) -> int:
         """For any thread: a number that keeps changing while a run is getting anywhere."""
+
+    def cache_memory(self, size: int) -> torch.Tensor:
+        """For a `KVCache` that no other process reads."""
 
     def matrix(self, parts: Sequence[Rows], bias: torch.Tensor | None = None) -> Matrix:
         """Load one linear layer whose outputs are those of `parts`, side by side."""
@@ -280,3 +284,14 @@ class Ops(Protocol):
         The filters apply in the order min_p, top_k, top_p, and keep ties. The number then
         picks from what is left, cumulated in the order of the vocabulary.
         """
+
+
+@runtime_checkable
+class QueuedOps(Protocol):
+    """A back end whose runs return before they are done, and are done in order."""
+
+    def wait(self) -> None:
+        """For all that is queued."""
+
+    def queue_sample(self, logits: torch.Tensor, draws: Draws) -> Callable[[], list[int]]:
+        """As `sample`. The next batch may be `fed` with its tokens before they are read."""

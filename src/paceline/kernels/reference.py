@@ -1,14 +1,16 @@
-"""Every operation in plain PyTorch: the definition that the fast back ends are tested against."""
+"""Every operation in plain PyTorch: the definition that the fast back ends are tested against.
+
+It also serves the devices that have no back end of their own.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroupGloo
 from torch.nn import functional
 
 from paceline.kernels.ops import (
@@ -31,6 +33,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
 }
+_HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,43 +45,58 @@ class Matrix:
 class ReferenceOps:
     version, rounding = "reference", str(torch.__version__)
 
-    def __init__(self, dtype: torch.dtype, ranks: ProcessGroupGloo | None = None) -> None:
-        self.dtype, self._ranks, self._sums = dtype, ranks, 0
-        self._adapters: dict[int, dict[Matrix, Delta]] = {}
+    def __init__(self, dtype: torch.dtype, ranks: Any = None, place: torch.device = _HOST) -> None:
+        """`ranks` is the stage's process group."""
+        self.dtype, self._ranks, self._place, self._sums = dtype, ranks, place, 0
+        self._constants: dict[Tensor, Tensor] = {}
+        self._adapters: dict[int, dict[Matrix, tuple[Tensor, Tensor]]] = {}
         self._slots: Tensor | None = None  # of the rows that are being computed
 
     def progress(self) -> int:
         return self._sums
 
+    def cache_memory(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self._place)
+
     def matrix(self, parts: Sequence[Rows], bias: Tensor | None = None) -> Matrix:
-        return Matrix(torch.cat([part[:] for part in parts]).to(self.dtype), bias)
+        return Matrix(self._joined(parts), None if bias is None else bias.to(self._place))
 
     def gated_matrix(self, gate: Rows, up: Rows, bias: Tensor | None = None) -> Matrix:
         return self.matrix([gate, up], bias)
 
     def head_matrix(self, heads: Sequence[Tensor]) -> Matrix:
-        return Matrix(torch.stack(list(heads)).to(self.dtype), None)
+        return Matrix(torch.stack(list(heads)).to(self._place, self.dtype), None)
 
     def adaptable(self, matrix: Matrix) -> Matrix:
         return matrix
 
     def set_adapter(self, slot: int, deltas: Sequence[Delta]) -> None:
-        self._adapters[slot] = {delta.matrix: delta for delta in deltas}
+        self._adapters[slot] = {
+            it.matrix: (self._joined(it.down), self._joined(it.up)) for it in deltas
+        }
 
     def capture(self, model: Callable[[Batch], Tensor]) -> Forward:
         def forward(batch: Batch) -> Tensor:
-            self._slots = None if batch.adapters is None else torch.tensor(batch.adapters)
-            return model(batch)
+            with self._place:
+                self._slots = None if batch.adapters is None else torch.tensor(batch.adapters)
+                return model(batch)
 
         return forward
 
     def function(
         self, operation: Callable[[Tensor, Batch], Tensor], width: int, feeds_linear: bool
     ) -> Function:
-        return lambda x, batch: operation(x.float(), cast(Batch, batch)).to(x.dtype)
+        def run(x: Tensor, batch: Batch | None) -> Tensor:
+            with self._place:
+                return operation(x.to(self._place).float(), cast(Batch, batch)).to(x)
+
+        return run
 
     def join(self, x: Tensor, first: int, width: int) -> Tensor:
-        return self._sum_over_ranks(functional.pad(x, (first, width - first - x.shape[1])))
+        if not self._ranks:
+            return x
+        padded = functional.pad(x, (first, width - first - x.shape[1]))
+        return self._sum_over_ranks(padded.to(self._place)).to(x.device)
 
     def embed(self, table: Matrix, batch: Batch, first: int = 0, scale: float = 1) -> Tensor:
         rows = torch.tensor(batch.tokens) - first
@@ -86,24 +104,26 @@ class ReferenceOps:
         x = torch.zeros(len(rows), table.weight.shape[1])
         x[is_ours] = table.weight[rows[is_ours]].float() * scale
         if batch.embeddings is not None and not first:
-            x[rows < 0] = batch.embeddings[~rows[rows < 0]].float()
+            x[rows < 0] = batch.embeddings.to(self._place)[~rows[rows < 0]].float()
         return self._sum_over_ranks(x)
 
-    def carried(self, batch: Batch, width: int) -> Tensor | None:
-        return batch.carried
+    def carried(self, batch: Batch, width: int) -> Any:
+        return cast(Tensor, batch.carried).to(self._place)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.epsilon)
+        return functional.rms_norm(x, x.shape[-1:], self._here(norm.weight), norm.epsilon)
 
     def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> tuple[Tensor, Tensor]:
-        y = functional.layer_norm(x, x.shape[-1:], norm.weight, bias, norm.epsilon)
+        y = functional.layer_norm(
+            x, x.shape[-1:], self._here(norm.weight), self._here(bias), norm.epsilon
+        )
         return y, y
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         y = functional.linear(x, matrix.weight.float(), matrix.bias)
         for slot, deltas in self._adapters.items():
             if self._slots is not None and (delta := deltas.get(matrix)):
-                down, up = (torch.cat([part[:] for part in it]) for it in (delta.down, delta.up))
+                down, up = (it.float() for it in delta)
                 y[self._slots == slot] += x[self._slots == slot] @ down.T @ up.T
         return y
 
@@ -117,7 +137,7 @@ class ReferenceOps:
         return total + (self.rms_norm(y, norm) if norm else y)
 
     def add_mixture(self, total: Tensor, x: Tensor, mixture: Mixture) -> Tensor:
-        weights, experts = _route(self.linear(x, mixture.router), mixture)
+        weights, experts = self._route(self.linear(x, mixture.router), mixture)
         y = torch.zeros_like(total)
         for expert in experts.unique().tolist():
             rows, places = torch.where(experts == expert)
@@ -128,7 +148,7 @@ class ReferenceOps:
     def joined_linear(
         self, x: Tensor, matrix: Matrix, first: int, width: int, cap: float | None = None
     ) -> Tensor:
-        return self.join(_capped(self.linear(x, matrix), cap), first, width)
+        return self.join(capped(self.linear(x, matrix), cap), first, width)
 
     def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation = "silu") -> Tensor:
         gate, up = self.linear(x, matrix).chunk(2, dim=-1)
@@ -143,7 +163,7 @@ class ReferenceOps:
             it.unflatten(1, (n, -1)) for it, n in zip(parts, counts, strict=True)
         )
         turns = positions if batch.turns is None else torch.tensor(batch.turns)
-        each = layer.rotary[turns.view(len(positions), -1).expand(-1, 3)]
+        each = self._here(layer.rotary)[turns.view(len(positions), -1).expand(-1, 3)]
         sections = enumerate(each.tensor_split(layer.sections, dim=-1))
         angles = torch.cat([section[:, axis] for axis, section in sections], dim=-1)
         queries = self._rotate(queries, layer.query_norm, angles)
@@ -173,11 +193,11 @@ class ReferenceOps:
     ) -> Tensor:
         heads, rank = layer.attention.heads, layer.attention.value_size
         plain, turning = queries.unflatten(1, (heads, -1)).tensor_split([layer.plain_size], dim=2)
-        plain = torch.einsum("rhp,hlp->rhl", plain, layer.into_latent.weight.float())
+        plain = torch.einsum("rhp,hlp->rhl", plain, layer.into_latent.weight.to(plain))
         latent = self.rms_norm(latents[:, :rank], layer.norm)
         qkv = [torch.cat([plain, turning], dim=2).flatten(1), latent, latents[:, rank:], latent]
         y = self.attention(torch.cat(qkv, dim=1), layer.attention, batch).unflatten(1, (heads, -1))
-        return torch.einsum("rhl,hvl->rhv", y, layer.out_of_latent.weight.float()).flatten(1)
+        return torch.einsum("rhl,hvl->rhv", y, layer.out_of_latent.weight.to(y)).flatten(1)
 
     def output_rows(self, x: Tensor, batch: Batch) -> Tensor:
         rows = torch.tensor(batch.output_rows)
@@ -185,6 +205,7 @@ class ReferenceOps:
         return x[rows]
 
     def sample(self, logits: Tensor, draws: Draws) -> list[int]:
+        logits = logits.cpu()  # not every device has fp64
         for row, mask in zip(draws.rows.tolist(), draws.masks, strict=False):
             if mask is not None:
                 bits = np.unpackbits(
@@ -196,9 +217,34 @@ class ReferenceOps:
             for row, settings in zip(draws.rows.tolist(), draws.settings.tolist(), strict=True)
         ]
 
+    def _joined(self, parts: Sequence[Rows]) -> Tensor:
+        return torch.cat([part[:].to(self._place, self.dtype) for part in parts])
+
+    def _here(self, constant: Tensor) -> Tensor:
+        if constant not in self._constants:
+            self._constants[constant] = constant.to(self._place)
+        return self._constants[constant]
+
+    def _route(self, scores: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:
+        routing = mixture.routing
+        affinities = scores.sigmoid() if routing.is_sigmoid else scores.softmax(-1)
+        liking = (affinities + self._here(mixture.preferences)).unflatten(1, (routing.groups, -1))
+        groups = liking.topk(routing.group_score_terms).values.sum(-1).topk(routing.chosen_groups)
+        is_out = torch.ones_like(liking[..., 0], dtype=torch.bool).scatter(1, groups.indices, False)
+        experts = (
+            liking.masked_fill(is_out[..., None], -torch.inf)
+            .flatten(1)
+            .topk(routing.chosen)
+            .indices
+        )
+        weights = affinities.gather(1, experts)
+        if routing.renormalizes:
+            weights = weights / weights.sum(-1, keepdim=True)
+        return weights * routing.scale, experts
+
     def _sum_over_ranks(self, x: Tensor) -> Tensor:
         if self._ranks:
-            self._ranks.allreduce([x]).wait()  # type: ignore[attr-defined]
+            self._ranks.allreduce([x]).wait()
         self._sums += 1
         return x
 
@@ -212,7 +258,7 @@ class ReferenceOps:
         """A view of shape [blocks, KV heads, positions, a key and then a value]."""
         cache = layer.cache
         shape = torch.Size([layer.kv_heads, cache.block_tokens, layer.head_size + layer.value_size])
-        memory = torch.from_numpy(cache.memory.bytes[: cache.blocks * cache.block_stride])
+        memory = cache.memory[: cache.blocks * cache.block_stride]
         blocks = memory.view(self.dtype).view(cache.blocks, -1)
         return blocks.narrow(1, layer.slot * shape.numel(), shape.numel()).unflatten(1, shape)
 
@@ -228,27 +274,12 @@ def attend_plainly(
     """Of [rows, heads, size], where `sees` is [queries, keys]."""
     group = queries.shape[1] // keys.shape[1]
     keys, values = (it.float().repeat_interleave(group, dim=1) for it in (keys, values))
-    scores = _capped(torch.einsum("qhd,khd->hqk", queries.float(), keys) * scale, cap)
+    scores = capped(torch.einsum("qhd,khd->hqk", queries.float(), keys) * scale, cap)
     weights = scores.masked_fill(~sees, -torch.inf).softmax(-1)
     return torch.einsum("hqk,khd->qhd", weights, values).flatten(1)
 
 
-def _route(scores: Tensor, mixture: Mixture) -> tuple[Tensor, Tensor]:
-    routing = mixture.routing
-    affinities = scores.sigmoid() if routing.is_sigmoid else scores.softmax(-1)
-    liking = (affinities + mixture.preferences).unflatten(1, (routing.groups, -1))
-    groups = liking.topk(routing.group_score_terms).values.sum(-1).topk(routing.chosen_groups)
-    is_out = torch.ones(liking.shape[:2], dtype=torch.bool).scatter(1, groups.indices, False)
-    experts = (
-        liking.masked_fill(is_out[..., None], -torch.inf).flatten(1).topk(routing.chosen).indices
-    )
-    weights = affinities.gather(1, experts)
-    if routing.renormalizes:
-        weights = weights / weights.sum(-1, keepdim=True)
-    return weights * routing.scale, experts
-
-
-def _capped(x: Tensor, cap: float | None) -> Tensor:
+def capped(x: Tensor, cap: float | None) -> Tensor:
     return cap * (x / cap).tanh() if cap else x
 
 

@@ -1,4 +1,4 @@
-"""Copies blocks to the disk tier in the background, as soon as they are full."""
+"""Copies blocks to a lower tier in the background."""
 
 import logging
 import math
@@ -7,24 +7,24 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from queue import SimpleQueue
 
-from paceline.kv.disk import Disk
 from paceline.kv.reader import Reader
 from paceline.kv.store import BlockStore, Locate, union
+from paceline.kv.tiers import Tier
 from paceline.memory import anonymous_file
 from paceline.protocol import Holding, Move, Name, Network
 
-_MAX_BACKLOG = 1024  # lists of names; past it the disk is too slow, and misses some blocks
+_MAX_BACKLOG = 1024  # lists of names; past it the tier is too slow, and misses some blocks
 
 
 class Archiver:
     def __init__(
-        self, disk: Disk, holdings: Sequence[Holding], locate: Locate, network: Network
+        self, tier: Tier, holdings: Sequence[Holding], locate: Locate, network: Network
     ) -> None:
-        self._disk, self._locate = disk, locate
+        self._tier, self._locate = tier, locate
         self._copy = BlockStore(anonymous_file("archive"), 1, union(it.part for it in holdings))
         self._reader = Reader(holdings, self._copy, network)
         self._jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._jobs.put(disk.recount)
+        self._jobs.put(tier.recount)
         self._warned = False
         threading.Thread(target=self._work, name="archiver", daemon=True).start()
 
@@ -40,11 +40,11 @@ class Archiver:
 
     def _keep(self, names: list[Name]) -> None:
         for name in names:
-            if not self._disk.refresh(name) and (place := self._locate(name)):
+            if not self._tier.refresh(name) and (place := self._locate(name)):
                 # Copied first, so that a slow write can't be overtaken by an eviction.
                 (whole,) = self._reader.copy([Move(name[0], place[0], 0)], math.inf)
                 if whole and self._locate(name) == place:
-                    self._disk.write(name, self._copy.view(0))
+                    self._tier.write(name, self._copy.view(0))
 
     def _work(self) -> None:
         while True:

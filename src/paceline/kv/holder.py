@@ -1,20 +1,19 @@
 """Serves a rank's part of its blocks. Nothing is pinned: generations show what was lost."""
 
+import contextlib
 import selectors
 import socket
 from pathlib import Path
 
-import numpy as np
-
 from paceline.channel import Channel
 from paceline.kv import wire
-from paceline.kv.store import BlockStore, Locate
+from paceline.kv.store import Locate, Store
 from paceline.protocol import Holding, Network
 from paceline.sockets import Listener
 
 
 class Holder:
-    def __init__(self, store: BlockStore, network: Network) -> None:
+    def __init__(self, store: Store, network: Network) -> None:
         self._store = store
         self.locate: Locate = lambda name: None  # only rank 0 knows any names
         self.holding = Holding(Listener(network, self._serve).address, store.part)
@@ -31,14 +30,18 @@ class Holder:
                         channel.send(wire.Found([self.locate(name) for name in names]))
                     case wire.Read() as request:
                         self._send_blocks(connection, request)
+                    case wire.AskForNixl():
+                        channel.send(port.card if (port := self._store.nixl) else wire.NixlCard())
 
     def _hand_over_memory(self, connection: socket.socket) -> None:
-        store = self._store
-        with Path(f"/proc/self/fd/{store.memory.file.fileno()}").open("rb") as read_only:
-            socket.send_fds(connection, [wire.COUNT.pack(store.blocks)], [read_only.fileno()])
+        blocks, file, gpu_handle = self._store.offer()
+        with contextlib.ExitStack() as stack:
+            paths = [] if file is None else [Path(f"/proc/self/fd/{file}")]
+            read_only = [stack.enter_context(it.open("rb")).fileno() for it in paths]
+            socket.send_fds(connection, [wire.OFFER.pack(blocks, gpu_handle)], read_only)
 
     def _send_blocks(self, connection: socket.socket, request: wire.Read) -> None:
         for move in request.moves:
-            data = np.ascontiguousarray(self._store.piece(move.source, move.group, request.part))
+            data = self._store.read(move.source, move.group, request.part)
             connection.sendall(data.ravel().data, socket.MSG_MORE)
             connection.sendall(wire.checksum(move, data))

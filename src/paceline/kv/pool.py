@@ -2,6 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
+from itertools import islice
 
 from paceline.protocol import Name, Place
 
@@ -47,6 +48,11 @@ class BlockPool:
         return [name for name, here in changes if here], [
             name for name, here in changes if not here
         ]
+
+    def next_evicted(self, allocations: int) -> list[Name]:
+        """What so many more would evict."""
+        evictions = allocations - len(self._free) - (self.size - self.touched)
+        return [self._names[block] for block in islice(self._idle, max(0, evictions))]
 
     def hold(self, name: Name) -> int:
         block = self._blocks[name]

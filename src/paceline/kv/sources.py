@@ -3,10 +3,10 @@
 from typing import Protocol
 
 from paceline.kv import wire
-from paceline.kv.disk import Disk
 from paceline.kv.holder import Holder
 from paceline.kv.reader import HolderLink
 from paceline.kv.store import BlockStore, stride_of
+from paceline.kv.tiers import Tier
 from paceline.memory import anonymous_file
 from paceline.protocol import DISK, Name, Network, Part, Peer, Place
 
@@ -43,17 +43,19 @@ class PeerSource:
         self._link.close()
 
 
-class DiskSource:
-    """A file is a whole block, whatever layout wrote it. It is read into a small pool first."""
+class TierSource:
+    """A tier has whole blocks, whatever layout wrote them. They go through a small pool."""
 
-    def __init__(self, disk: Disk, whole: Part, network: Network) -> None:
-        self._disk, self.at_once = disk, max(1, _STAGING_BYTES // stride_of(whole))
+    def __init__(self, tiers: list[Tier], whole: Part, network: Network) -> None:
+        self._tiers, self.at_once = tiers, max(1, _STAGING_BYTES // stride_of(whole))
         self._staging = BlockStore(anonymous_file("staging"), self.at_once, whole)
         self.peer = Peer(DISK, (Holder(self._staging, network).holding,))
 
     def find(self, names: list[Name]) -> list[Place | None]:
         return [
-            (block, 0) if self._disk.read(name, self._staging.view(block)) else None
+            (block, 0)
+            if any(it.read(name, self._staging.view(block)) for it in self._tiers)
+            else None
             for block, name in enumerate(names)
         ]
 

@@ -10,7 +10,8 @@ from paceline.protocol import Message, Move, Name, Part, Place
 
 MAX_BLOCKS = 4096  # in one request
 MAX_BYTES = 1 << 20  # of a request
-COUNT = struct.Struct("<Q")  # of blocks; over a Unix socket it comes first, with their memory
+# Over a Unix socket it comes first, with any file: the number of blocks, and any GPU handle.
+OFFER = struct.Struct("<Q128p")
 CHECKSUM = struct.Struct("<Q")
 
 
@@ -31,7 +32,20 @@ class Read(Message):
     moves: list[Move]
 
 
-Request: TypeAlias = Find | Read
+class AskForNixl(Message):
+    pass
+
+
+class NixlCard(Message):
+    """Its metadata is empty if the holder has no NIXL."""
+
+    metadata: bytes = b""
+    address: int = 0
+    gpu: int | None = None
+
+
+Request: TypeAlias = Find | Read | AskForNixl
+Answer: TypeAlias = Found | NixlCard
 
 
 def checksum(move: Move, data: Bytes) -> bytes:

@@ -15,6 +15,7 @@ from paceline.models.folder import is_native, read_config, weight_files
 from paceline.models.pooling import read_pooling
 from paceline.models.quantization import read_quantization
 
+STREAMED = 1e-9  # as the share of the weights that is held: they only pass through
 _SMALL_FILES = [
     "config.json",
     "generation_config.json",

@@ -3,12 +3,12 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from paceline.kv.reader import Reader
-from paceline.kv.store import BlockStore
+from paceline.kv.store import Store
 from paceline.protocol import Copy, Network, Peer
 
 
 class Copier:
-    def __init__(self, store: BlockStore, network: Network) -> None:
+    def __init__(self, store: Store, network: Network) -> None:
         self._store, self._network = store, network
         self._lanes: dict[Peer, tuple[Reader, ThreadPoolExecutor]] = {}
 

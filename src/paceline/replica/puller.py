@@ -1,6 +1,7 @@
 """Runs pulls beside the engine's steps, on a thread for each source, and learns their speeds."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -79,6 +80,8 @@ class ThreadedPuller:
             pull.seconds = time.monotonic() - started
             if (whole_blocks := sum(pull.arrived)) * self._block_bytes >= _MEASURABLE_BYTES:
                 lane.block_seconds, lane.measured = pull.seconds / whole_blocks, time.monotonic()
+        except Exception:  # which its thread's pool would keep to itself
+            logging.getLogger("paceline").exception("A pull failed, so its blocks are computed")
         finally:
             self._on_done(pull)
 

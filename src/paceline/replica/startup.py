@@ -12,16 +12,30 @@ import torch
 from paceline.engine.engine import Engine
 from paceline.engine.loader import Ties, load_stage
 from paceline.engine.stage import Stage
-from paceline.errors import StartupError
+from paceline.errors import StartupError, one_line
+from paceline.kernels.device import Device, open_device
 from paceline.kv.holder import Holder
-from paceline.protocol import Address, Facts, Heartbeat, Holding, Load, Loading, Network, Part
+from paceline.kv.nixl_port import NixlPort
+from paceline.protocol import (
+    Address,
+    EngineOptions,
+    Facts,
+    Heartbeat,
+    Holding,
+    Load,
+    Loading,
+    Network,
+    Part,
+)
 from paceline.replica.board import Board
 from paceline.replica.copier import Copier
 from paceline.replica.follower import Follower
+from paceline.replica.groups import Groups
+from paceline.replica.keeper import FLUSH_SECONDS
 from paceline.replica.link import GatewayLink
-from paceline.replica.relay import GlooRelay
+from paceline.replica.relay import GroupRelay
 from paceline.replica.team import Team
-from paceline.replica.worker import FLUSH_SECONDS, Worker
+from paceline.replica.worker import Worker
 from paceline.sockets import Listener, connect
 
 _PROGRESS_SECONDS = 0.1
@@ -34,8 +48,12 @@ def run(link: GatewayLink, weights_file: BinaryIO, exchange_file: BinaryIO) -> N
     board = Board(link, order.options.rank, order.options.shape.ranks)
     try:
         stage, facts = _load(link, board, order, weights_file, exchange_file)
+        if order.network.nixl:
+            stage.store.nixl = NixlPort(stage.store, order.network.host)
     except StartupError as error:
         link.fail(str(error))
+    except torch.OutOfMemoryError as error:
+        link.fail(f"lower --gpu-memory-utilization, or free the GPU: {one_line(error)}")
     holder, copier = Holder(stage.store, order.network), Copier(stage.store, order.network)
     # Ranks that share a KV head hold the same bytes, so one of them will do.
     holdings: dict[Part, Holding] = {}
@@ -52,17 +70,22 @@ def _load(
     link: GatewayLink, board: Board, order: Load, weights_file: BinaryIO, exchange_file: BinaryIO
 ) -> tuple[Stage, Facts]:
     options, hosts = order.options, board.gather("host", order.network.host)
-    relay = None
+    shape, rank = options.shape, options.rank
+    device = open_device(options.device, options.budget.seat if options.budget else 0)
+    if device and shape.ranks > 1:
+        _require_own_devices(device, options)
     if len(set(hosts)) > 1:
         _require_paths(board, order.network)
-    if options.shape.pp > 1:
-        relay = GlooRelay(board, options.shape, options.rank, order.network.host)
+    groups = Groups(board, order.network.host, device)
+    relay = GroupRelay(groups, shape, rank, device) if shape.pp > 1 else None
+    stage_number, own = divmod(rank, shape.tp)
+    ranks = groups.join(f"stage {stage_number}", own, shape.tp) if device and shape.tp > 1 else None
 
     def least(blocks: int) -> int:
         return min(board.gather("blocks", blocks))
 
     torch.set_num_threads(options.threads)
-    ties = Ties(weights_file, exchange_file, relay, least, _progress(link))
+    ties = Ties(weights_file, exchange_file, device, ranks, relay, least, _progress(link))
     stage, facts = load_stage(Path(order.folder), options, ties)
     torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
     identities = board.gather("identity", facts.identity)
@@ -71,6 +94,17 @@ def _load(
             raise StartupError(f"the model's files or Paceline's differ on {hosts[0]} and {host}")
     adaptable = {k: v for each in board.gather("layers", facts.adaptable) for k, v in each.items()}
     return stage, msgspec.structs.replace(facts, adaptable=adaptable)
+
+
+def _require_own_devices(device: Device, options: EngineOptions) -> None:
+    if not device.runs_triton:
+        raise StartupError(f"-tp and -pp need CPUs or NVIDIA GPUs, and not {device.name}")
+    here = min(options.shape.ranks, options.budget.processes if options.budget else 1)
+    if here > device.count:
+        raise StartupError(
+            f"each of a replica's ranks needs a GPU of its own: {here} are on a host that has "
+            f"{device.count}. --device cpu needs none"
+        )
 
 
 def _require_paths(board: Board, network: Network) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import socket
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from queue import SimpleQueue
 
 from paceline.channel import Channel
@@ -40,7 +40,8 @@ class Team:
         answers = {(follower, order.id): Future[list[bool]]() for follower in self._followers}
         self._answers.update(answers)
         self.tell(order)
-        results = [it.result() for it in (self._copier.start(order), *answers.values())]
+        copies, _ = wait([self._copier.start(order), *answers.values()])
+        results = [it.result() for it in copies]
         return [all(parts) for parts in zip(*results, strict=True)]
 
     def forget(self, peer: Peer) -> None:

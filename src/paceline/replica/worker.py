@@ -2,17 +2,12 @@
 
 import contextlib
 import time
-from pathlib import Path
 from queue import Empty
 from typing import NoReturn
 
 from paceline.engine.engine import Engine
 from paceline.engine.guide import Guides
 from paceline.engine.sequence import Sequence
-from paceline.kv.archiver import Archiver
-from paceline.kv.disk import Disk
-from paceline.kv.sources import DiskSource
-from paceline.kv.store import union
 from paceline.protocol import (
     Cancel,
     Fetch,
@@ -29,12 +24,12 @@ from paceline.protocol import (
     Trial,
 )
 from paceline.replica.intake import Intake, Pull
+from paceline.replica.keeper import Keeper
 from paceline.replica.link import GatewayLink
 from paceline.replica.puller import ThreadedPuller
 from paceline.replica.team import Team
 
 IDLE_SECONDS = 1  # between looks at deadlines, and before idle work begins
-FLUSH_SECONDS = 2
 
 
 class Worker:
@@ -49,13 +44,11 @@ class Worker:
         assert order.lexicon
         network, self._guides = order.network, Guides(order.lexicon, link.inbox.put)
         self._link, self._engine, self._team, self._holdings = link, engine, team, holdings
-        scheduler, source, self._archiver = engine.scheduler, None, None
-        if disk := order.disk and Disk(Path(order.disk.folder), order.disk.size):
-            source = DiskSource(disk, union(it.part for it in holdings), network)
-            self._archiver = archiver = Archiver(disk, holdings, scheduler.pool.locate, network)
-            link.before_exit = lambda: archiver.flush(FLUSH_SECONDS)
-        self._puller = ThreadedPuller(engine, team, network, source, link.inbox.put)
-        self._intake = Intake(scheduler, self._puller, disk.has if disk else None, time.monotonic)
+        scheduler = engine.scheduler
+        self._keeper = keeper = Keeper(scheduler.pool, holdings, order, engine.facts.spill_bytes)
+        link.before_exit, is_kept = keeper.flush, keeper.has if keeper.source else None
+        self._puller = ThreadedPuller(engine, team, network, keeper.source, link.inbox.put)
+        self._intake = Intake(scheduler, self._puller, is_kept, time.monotonic)
         self._pulls: list[Pulled] = []
         self._turns = 0
         engine.on_trial = lambda attempt: link.send(Trial(attempt))
@@ -114,8 +107,7 @@ class Worker:
         report = self._engine.step()
         # A prompt's first blocks go last, since the rest are of no use without them.
         used = [name for it in report.outputs for name in reversed(self._intake.note_output(it))]
-        if self._archiver:
-            self._archiver.keep(report.stored + used)
+        self._keeper.note(report.stored, used)
         report.pulls = [*self._pulls, *map(self._puller.describe, self._intake.dropped)]
         self._pulls, self._intake.dropped = [], []
         report.status.waiting += self._intake.waiting

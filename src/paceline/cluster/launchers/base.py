@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from paceline.protocol import Budget
 
 
@@ -17,6 +19,16 @@ class Post:
     folder: str  # the model's, on its host
     threads: int
     budget: Budget
+
+
+def posts_of(
+    connections: list[socket.socket], host: str, folder: str, threads: int, first: Budget
+) -> list[Post]:
+    """For ranks in neighbouring seats."""
+    return [
+        Post(it, host, folder, threads, replace(first, seat=seat))
+        for seat, it in enumerate(connections, first.seat)
+    ]
 
 
 class Crew(Protocol):

@@ -42,7 +42,7 @@ def most_threads(hosts: Sequence[Host], shapes: Sequence[Shape]) -> int:
     return next((it for it in range(most, 1, -1) if widest and spread(it) == widest), 1)
 
 
-def describe_lack(hosts: Sequence[Host], needs: Sequence[int]) -> str:
+def describe_lack(hosts: Sequence[Host], needs: Sequence[int], gpu_cpus: int = 0) -> str:
     wanted = " and ".join(
         f"{count} {'stage' if count == 1 else 'stages'} of {cpus} {'CPU' if cpus == 1 else 'CPUs'}"
         for cpus, count in Counter(needs).items()
@@ -50,5 +50,6 @@ def describe_lack(hosts: Sequence[Host], needs: Sequence[int]) -> str:
     offered = ", ".join(f"{it.address} has {it.free} of {it.cpus}" for it in hosts)
     return (
         f"the Ray cluster has no room for {wanted} (a stage's tensor-parallel ranks share a host, "
-        f"and each takes --threads CPUs). Free CPUs: {offered}"
+        f"and each takes --threads CPUs{' and a GPU' * bool(gpu_cpus)}). "
+        f"Free CPUs{' with a GPU' * bool(gpu_cpus)}: {offered}"
     )

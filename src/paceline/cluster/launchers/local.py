@@ -4,7 +4,9 @@ import socket
 from pathlib import Path
 from typing import BinaryIO
 
-from paceline.cluster.launchers.base import Post
+from msgspec.structs import replace
+
+from paceline.cluster.launchers.base import Post, posts_of
 from paceline.cluster.launchers.processes import Processes
 from paceline.cluster.layout import Layout
 from paceline.errors import StartupError
@@ -36,7 +38,8 @@ class LocalLauncher:
 
     def crew(self, replica: int) -> "_Crew":
         shape = self._shapes[replica]
-        return _Crew(shape, self._weights[shape], self._threads[replica], self._budget)
+        budget = replace(self._budget, seat=sum(it.ranks for it in self._shapes[:replica]))
+        return _Crew(shape, self._weights[shape], self._threads[replica], budget)
 
 
 def divide_cores(cores: int, shapes: list[Shape]) -> list[int]:
@@ -71,9 +74,7 @@ class _Crew:
         return self._processes.pids
 
     async def assemble(self, folder: Path) -> list[Post]:
-        return [
-            Post(it, LOOPBACK, str(folder), self._threads, self._budget) for it in self._connections
-        ]
+        return posts_of(self._connections, LOOPBACK, str(folder), self._threads, self._budget)
 
     def stop(self, grace_seconds: float) -> list[int | None]:
         for connection in self._connections:

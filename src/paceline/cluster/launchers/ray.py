@@ -19,12 +19,13 @@ from ray._private.state import available_resources_per_node
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from paceline.cluster.launchers.base import Post
+from paceline.cluster.launchers.base import Post, posts_of
 from paceline.cluster.launchers.hosts import Host, choose, describe_lack, most_threads, stage_needs
 from paceline.cluster.launchers.ray_stage import Site, StageActor
 from paceline.cluster.layout import Layout
 from paceline.cluster.tasks import run_together
 from paceline.errors import NoRoomError, StartupError, one_line
+from paceline.models.hub import STREAMED
 from paceline.protocol import Budget, Network, Shape
 from paceline.sockets import connect
 
@@ -51,8 +52,9 @@ class _Berth:
 class RayLauncher:
     is_local = False
 
-    def __init__(self, layout: Layout, model: str, held: float) -> None:
-        """`held` is the least share of the saved weights that a replica holds."""
+    def __init__(self, layout: Layout, model: str, held: float, device: str) -> None:
+        """`held` is the least share of the saved weights that a replica on CPUs holds."""
+        self.device = device  # once it is open, not "auto"
         self.layout, self.model, self.held = layout, model, held
         self.threads = 1
         self.stages: Counter[str] = Counter()  # by host
@@ -73,7 +75,16 @@ class RayLauncher:
             ) from error
         except (OSError, ValueError, RuntimeError, RayError) as error:
             raise StartupError(f"can't join Ray at {address}: {one_line(error)}") from error
+        if self.device == "auto":
+            has_gpus = (await asyncio.to_thread(ray.cluster_resources)).get("GPU")
+            self.device = "cuda" if has_gpus else "cpu"
+        self.held = self.held if self.device == "cpu" else STREAMED
         await self._plan([shape for _, shape in self.layout.replicas])
+
+    @property
+    def gpu_cpus(self) -> int:
+        """The CPUs that each GPU goes with, or 0 if ranks take none."""
+        return self.threads * (self.device == "cuda")
 
     def crew(self, replica: int) -> "_Crew":
         return _Crew(self, replica)
@@ -87,10 +98,12 @@ class RayLauncher:
                 async with self._placing:
                     berths += await self._take(host, cpus)
             while missing := needs[len(berths) :]:
-                await _await_room(missing)
+                await _await_room(missing, self.gpu_cpus)
                 async with self._placing:
                     crowding = self.stages + self._avoided()
-                    if hosts := choose(await asyncio.to_thread(_hosts), missing, crowding):
+                    if hosts := choose(
+                        await asyncio.to_thread(_hosts, self.gpu_cpus), missing, crowding
+                    ):
                         berths += await self._take(hosts[0], missing[0])
         except StartupError:
             for berth in berths:
@@ -130,7 +143,7 @@ class RayLauncher:
     async def _take(self, host: Host, cpus: int) -> list[_Berth]:
         """One, or none if another host should be tried."""
         is_last_resort = host.id in self._avoided()
-        berth = await asyncio.to_thread(_berth, host, cpus)
+        berth = await asyncio.to_thread(_berth, host, cpus, self.gpu_cpus and cpus // self.gpu_cpus)
         try:
             await self.answer(berth.group.ready(), host)
         except StartupError:
@@ -143,8 +156,10 @@ class RayLauncher:
 
     async def _plan(self, shapes: list[Shape]) -> None:
         """Place all at once. One by one, small stages could leave no host for a large one."""
-        hosts = await _await_room(stage_needs(shapes, self.layout.threads or 1), loud=True)
-        self.threads = self.layout.threads or most_threads(hosts, shapes)
+        self.threads = self.layout.threads or 1
+        hosts = await _await_room(stage_needs(shapes, self.threads), self.gpu_cpus, loud=True)
+        if not self.layout.threads and not self.gpu_cpus:
+            self.threads = most_threads(hosts, shapes)
         chosen = iter(choose(hosts, stage_needs(shapes, self.threads), Counter()) or [])
         for replica, shape in sorted(enumerate(shapes), key=lambda it: -it[1].tp):
             self.first_hosts[replica] = list(itertools.islice(chosen, shape.pp))
@@ -207,37 +222,45 @@ class _Crew:
         threads = launcher.layout.threads or max(1, cores)
         memory = min(site.memory, host.memory // launcher.stages[host.id])
         budget = Budget(memory, tp, 1 / pp, 1 / pp)
-        return pids, [Post(it, host.address, site.folder, threads, budget) for it in connections]
+        return pids, posts_of(connections, host.address, site.folder, threads, budget)
 
 
-async def _await_room(needs: list[int], loud: bool = False) -> list[Host]:
+async def _await_room(needs: list[int], gpu_cpus: int, loud: bool = False) -> list[Host]:
     deadline = time.monotonic() + _ROOM_SECONDS
-    while not choose(hosts := await asyncio.to_thread(_hosts), needs, Counter()):
+    while not choose(hosts := await asyncio.to_thread(_hosts, gpu_cpus), needs, Counter()):
         if time.monotonic() > deadline:
-            raise NoRoomError(describe_lack(hosts, needs))
+            raise NoRoomError(describe_lack(hosts, needs, gpu_cpus))
         if loud:
-            log.warning("Waiting %d s: %s", _ROOM_SECONDS, describe_lack(hosts, needs))
+            log.warning("Waiting %d s: %s", _ROOM_SECONDS, describe_lack(hosts, needs, gpu_cpus))
             loud = False
         await asyncio.sleep(0.2)
     return hosts
 
 
-def _berth(host: Host, cpus: int) -> _Berth:
+def _berth(host: Host, cpus: int, gpus: int) -> _Berth:
     there = {"ray.io/node-id": host.id}
-    group = ray.util.placement_group([{"CPU": float(cpus)}], bundle_label_selector=[there])
+    bundle = {"CPU": float(cpus)} | ({"GPU": float(gpus)} if gpus else {})
+    group = ray.util.placement_group([bundle], bundle_label_selector=[there])
     strategy = PlacementGroupSchedulingStrategy(group, 0)
-    actor = ray.remote(StageActor).options(num_cpus=0, scheduling_strategy=strategy).remote()
-    return _Berth(host, group, actor)
+    # Ray shows the actor, and so its ranks, only the GPUs that it asks for.
+    kind = ray.remote(StageActor).options(num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy)
+    return _Berth(host, group, kind.remote())
 
 
-def _hosts() -> list[Host]:
+def _hosts(gpu_cpus: int) -> list[Host]:
+    """If ranks take GPUs, only the CPUs that go with a free one count as free."""
     free = available_resources_per_node()
+
+    def usable(resources: dict[str, float]) -> int:
+        cpus, gpus = (int(resources.get(it, 0)) for it in ("CPU", "GPU"))
+        return min(cpus, gpus * gpu_cpus) if gpu_cpus else cpus
+
     return [
         Host(
             id=node["NodeID"],
             address=node["NodeManagerAddress"],
             cpus=int(node["Resources"].get("CPU", 0)),
-            free=int(free.get(node["NodeID"], {}).get("CPU", 0)),
+            free=usable(free.get(node["NodeID"], {})),
             memory=int(node["Resources"].get("memory", 0)),
         )
         for node in sorted(ray.nodes(), key=lambda node: node["NodeManagerAddress"])

@@ -36,7 +36,6 @@ from paceline.kernels.cpu.target import (
 from paceline.kernels.cpu.tile import RUN, count_parts, even_share, multiply, set_panel_run, set_run
 from paceline.kernels.cpu.vector import Vector, gelu, gelu_tanh, quick_gelu, silu, soft_cap
 
-MAX_GROUP = 128  # inputs
 ROWS_PER_TASK = 192  # their inputs stay in the second-level cache from one panel to the next
 CHUNK_STEPS = 512  # as do this many steps of a panel, from one tile to the next
 # Two tiles wait on memory, and are a tenth faster if they take turns in the first-level cache.

@@ -203,6 +203,6 @@ class LinearRecorder:
 
 def _integers_width(matrix: PackedMatrix) -> int:
     """In words, of a row of inputs as integers. 0 if the matrix takes floats."""
-    if not (grouping := matrix.grouping) or grouping.coding == linear.FP8:
+    if not (grouping := matrix.grouping) or grouping.kind == "fp8":
         return 0
     return len(grouping.sources) * (grouping.size * grouping.input_bits // 32 + GROUP_TAIL)

@@ -35,6 +35,7 @@ from paceline.kernels.ops import (
     Rows,
     WeightSpace,
 )
+from paceline.memory import private_bytes
 
 _STORED: dict[torch.dtype, type[Floats]] = {
     torch.bfloat16: BF16,
@@ -70,6 +71,9 @@ class CpuOps:
 
     def progress(self) -> int:
         return (self._runs << 32) + int(self._counters.sum())
+
+    def cache_memory(self, size: int) -> torch.Tensor:
+        return torch.from_numpy(private_bytes(size))
 
     def matrix(self, parts: Sequence[Rows], bias: torch.Tensor | None = None) -> PackedMatrix:
         return self._packer.plain(parts, bias)
@@ -240,7 +244,7 @@ class CpuOps:
         sizes = size, layer.value_size
         queries, y = (self._take(self._operand, layer.heads * it, qkv.rows) for it in sizes)
         layer_bytes = layer.kv_heads * cache.block_tokens * sum(sizes) * self._stored.size
-        self._program.keep(cache.memory.bytes)
+        self._program.keep(cache.memory.numpy())
         arguments = lay_out(
             attention.Attend,
             positions=address(inputs.positions),
@@ -267,7 +271,7 @@ class CpuOps:
             query_norm=self._padded(layer.query_norm.weight) if layer.query_norm else 0,
             key_norm=self._padded(layer.key_norm.weight) if layer.key_norm else 0,
             epsilon=layer.key_norm.epsilon if layer.key_norm else 0,
-            cache=cache.memory.address + layer.slot * layer_bytes,
+            cache=cache.memory.data_ptr() + layer.slot * layer_bytes,
             block_stride=cache.block_stride // self._stored.size,
             qkv=qkv.address,
             qkv_stride=qkv.stride,

@@ -9,12 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from paceline.kernels.cpu.grouping import Grouping, Words, grouping_of
-from paceline.kernels.cpu.linear import PLAIN, SLIM
+from paceline.kernels.cpu.linear import FP8, INTEGERS, PLAIN, SLIM
 from paceline.kernels.cpu.pointer import I32, I64, Floats
 from paceline.kernels.cpu.slim import EXPONENTS, QUAD, QUAD_INPUTS, slim_panels
 from paceline.kernels.cpu.target import PANEL
 from paceline.kernels.cpu.threads import address
+from paceline.kernels.cpu.words import Words
+from paceline.kernels.grouping import Grouping, grouping_of
 from paceline.kernels.ops import QuantizedRows, Rows, WeightSpace
 from paceline.memory import round_up
 
@@ -74,7 +75,8 @@ class Packer:
         panels, pack = -(-outputs * len(sides) // PANEL), self._pack
         if grouping := grouping_of([part for side in sides for part in side]):
             words = [[Words(cast(QuantizedRows, it), grouping) for it in side] for side in sides]
-            form = Form(grouping.coding, len(grouping.sources), grouping.size, grouping.steps)
+            coding = FP8 if grouping.kind == "fp8" else INTEGERS
+            form = Form(coding, len(grouping.sources), grouping.size, grouping.steps)
             place = self._copy(words, panels, torch.int32, 1)
         elif self._slims and inputs % QUAD_INPUTS == 0:
             place = self._slim(sides, panels, inputs // QUAD_INPUTS)

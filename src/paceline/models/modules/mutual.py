@@ -8,7 +8,6 @@ import torch
 
 from paceline.kernels.ops import Attention, Batch, Function, KVCache, Ops
 from paceline.kv.keys import BLOCK_TOKENS, blocks_for
-from paceline.memory import SharedMemory, anonymous_file
 from paceline.protocol import MAX_CHUNK
 
 MAX_ROWS = 1 << 17
@@ -46,7 +45,7 @@ class MutualAttention:
     def _record(self, heads: int, size: int, scale: float) -> Function:
         ops, blocks = self._ops, blocks_for(MAX_ROWS)
         stride = BLOCK_TOKENS * heads * 2 * size * ops.dtype.itemsize
-        memory = SharedMemory(anonymous_file("tower"), blocks * stride)
+        memory = ops.cache_memory((blocks + 1) * stride)
         layer = Attention.unturned(
             heads, heads, size, scale, MAX_ROWS, KVCache(memory, blocks, stride, BLOCK_TOKENS)
         )

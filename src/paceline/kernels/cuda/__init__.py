@@ -1,0 +1,1 @@
+"""The back end for NVIDIA GPUs: cuBLAS through PyTorch, and Triton."""

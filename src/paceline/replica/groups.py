@@ -1,0 +1,67 @@
+"""Process groups of a replica's ranks: NCCL between GPUs, and otherwise gloo."""
+
+import os
+from datetime import timedelta
+from typing import Any, cast
+
+import psutil
+from torch import distributed
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
+
+from paceline.errors import one_line
+from paceline.kernels.device import Cuda, Device
+from paceline.replica.board import Board
+
+FOR_EVER = timedelta(days=365)  # the gateway tells a stuck step from a long one, by its progress
+_CONNECT_TIME = timedelta(seconds=30)
+_STORES: list[Store] = []  # the library keeps only half of one alive
+
+
+class Groups:
+    def __init__(self, board: Board, host: str, device: Device | None) -> None:
+        self._host, self._is_nccl = host, isinstance(device, Cuda)
+        _STORES.append(store := _BoardStore(board))
+        self._store = store
+
+    def join(self, name: str, rank: int, size: int) -> Any:
+        """It binds only our host's address."""
+        store, library = PrefixStore(name, self._store), cast(Any, distributed)
+        if self._is_nccl:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={_interface_of(self._host)}")
+            # Its monitor would poll the store from a thread of its own.
+            os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = os.environ["TORCH_NCCL_PROPAGATE_ERROR"] = (
+                "0"
+            )
+            kind, options = library.ProcessGroupNCCL, library.ProcessGroupNCCL.Options()
+            options._timeout = FOR_EVER
+        else:
+            kind, options = library.ProcessGroupGloo, library.ProcessGroupGloo._Options()
+            options._devices = [kind.create_device(hostname=self._host)]
+            options._timeout, options._threads = _CONNECT_TIME, 1
+        try:
+            return kind(store, rank, size, options)
+        except RuntimeError as error:
+            raise ConnectionError(one_line(error)) from error
+
+
+def _interface_of(host: str) -> str:
+    interfaces = psutil.net_if_addrs().items()
+    return next(name for name, own in interfaces if any(it.address == host for it in own))
+
+
+class _BoardStore(Store):
+    """The library's own stores would listen on a port, for anyone, or need a shared folder."""
+
+    def __init__(self, board: Board) -> None:
+        super().__init__()
+        self._board = board
+
+    def set(self, key: str, value: Any) -> None:
+        self._board.post(key, value)
+
+    def get(self, key: str) -> bytes:
+        return self._board.read(key)
+
+    def wait(self, keys: list[str], *_: object) -> None:
+        for key in keys:
+            self._board.read(key)
