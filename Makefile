@@ -1,5 +1,6 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 PYTHON ?= python3
+SHAPES ?= 8B 1B
 BIN := .venv/bin
 
 .PHONY: run test lint gpu-check
@@ -18,8 +19,9 @@ lint: .venv/.installed-dev
 
 # With the Python that the host has, since it may have no network to install another.
 gpu-check:
-	PYTHONPATH=src $(PYTHON) -m pytest --noconftest -q -rs -k 'not (sm_90 or hosts_memory or nixl)' \
-	  tests/test_cuda_*.py; passed=$$?; PYTHONPATH=src $(PYTHON) benchmarks/gpu.py 8B 1B && exit $$passed
+	PYTHONPATH=src:tests $(PYTHON) -m pytest --noconftest -p gpus -q -rs -k 'not (sm_90 or hosts_memory or nixl)' \
+	  tests/test_cuda_*.py; passed=$$?; \
+	  PYTHONPATH=src $(PYTHON) benchmarks/gpu.py $(SHAPES) && exit $$passed
 
 # PyTorch comes first and at the tested version, so that a CPU-only wheel in PIP_FIND_LINKS wins.
 .venv/.installed: pyproject.toml

@@ -1,3 +1,4 @@
+import gpus  # noqa: F401 (it must come before any library that imports Triton)
 import pytest
 import tiny
 import torch

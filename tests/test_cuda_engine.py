@@ -65,7 +65,9 @@ def answers(results):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_matches_transformers(family, tmp_path):
     folder = tiny.save_random(tmp_path, family, **FAMILIES[family])
-    assert_matches(text_case(folder, random_prompt(35)), gpu_engine(folder), 5e-4)
+    assert_matches(text_case(folder, random_prompt(35)), engine := gpu_engine(folder), 5e-4)
+    asked = [request(0, random_prompt(3), 5, temperature=0)]  # with no logprobs, it may go ahead
+    assert answers(run(engine, asked)) == answers(run(reference_engine(folder), asked))
 
 
 @needs_gpu

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from simulation import Simulation
 
-from paceline.engine.scheduler import MAX_CHUNK
+from paceline.engine.scheduler import MAX_CHUNK, Scheduler
 from paceline.kv.groups import LayerGroups, first_needed, peak_blocks, resume_point
 from paceline.kv.keys import BLOCK_TOKENS, chain_root
 
@@ -50,6 +50,14 @@ def test_streams_and_one_long_prompt_both_fill_a_pipeline():
         simulation.add(number, [number] * 5, 20)
     simulation.step()
     assert [len(simulation.step()) for _ in range(30)] == [4] * 30
+
+
+def test_a_large_step_scores_no_more_prompt_tokens_than_a_small_one():
+    simulation = Simulation(1000)
+    simulation.scheduler = Scheduler(simulation.scheduler.pool, [None], 8, 1, 2048, 2048)
+    for number, scores in enumerate([0, 0, None]):
+        simulation.add(number, [number] * 500, 1, prompt_logprobs=scores)
+    assert list(simulation.step(2048).values()) == [500, MAX_CHUNK - 500, 500]
 
 
 def test_a_suspect_has_a_pipeline_to_itself():

@@ -137,7 +137,8 @@ class Engine:
 
     def _run(self, plan: Plan, flight: _Flight) -> None:
         flight.logits, flight.began = self.stage.run(), self.stage.began
-        if self._queue and self.scheduler.stages == 1 and all(map(_is_plain_stream, plan)):
+        can_feed = self.stage.is_captured and self.scheduler.stages == 1
+        if self._queue and can_feed and all(map(_is_plain_stream, plan)):
             rows = {sequence: own[0] for sequence, own in flight.rows.items()}
             flight.drawn = queue_tokens(self._queue, flight.logits, rows)
 

@@ -9,7 +9,7 @@ from paceline.kv.groups import LayerGroups, peak_blocks
 from paceline.kv.keys import BLOCK_TOKENS
 from paceline.models.architecture import Architecture
 from paceline.models.sharding import Shard
-from paceline.protocol import Budget, EngineOptions
+from paceline.protocol import MAX_CHUNK, Budget, EngineOptions
 
 _POOL_SHARE = 0.5  # of the host's memory that the weights leave
 _SPILL_SHARE = 0.25  # of the host's memory
@@ -54,8 +54,9 @@ def rank_bytes(
     inner = model.intermediate
     if experts := model.experts:
         inner = max(inner, experts.routing.chosen * (experts.intermediate + model.hidden))
-    row = 8 * model.vocabulary + 8 * inner + 16 * (model.hidden + model.heads * model.head_size)
-    return weights // options.shape.tp + rows * row + _DRIVER_BYTES
+    logits = 8 * model.vocabulary * (options.max_num_seqs + MAX_CHUNK)
+    row = 8 * inner + 16 * (model.hidden + model.heads * model.head_size)
+    return weights // options.shape.tp + rows * row + logits + _DRIVER_BYTES
 
 
 def spill_bytes(options: EngineOptions, device: Device | None) -> int:

@@ -139,11 +139,15 @@ class Scheduler:
     def _share(self, prompts: list[Sequence], budget: int) -> Plan:
         """Tokens that see each other may take a step past its budget, up to the largest chunk."""
         plan: Plan = {}
-        taken = 0
+        taken = scored = 0
         for sequence, wanted in _divide(prompts, budget).items():
+            # Each such row takes a vocabulary of logits, so no step has more than a CPU's would.
+            is_scored = sequence.sampling.prompt_logprobs is not None
+            if is_scored and (wanted := min(wanted, MAX_CHUNK - scored)) <= 0:
+                continue
             count = sequence.whole_count(wanted)
             if taken < budget and taken + count <= self._largest_chunk:
-                plan[sequence], taken = count, taken + count
+                plan[sequence], taken, scored = count, taken + count, scored + count * is_scored
         return plan
 
     def _advance(self, sequence: Sequence, count: int) -> None:

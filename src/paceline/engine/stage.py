@@ -41,7 +41,7 @@ class Stage:
     ) -> None:
         self.ops, self.store, self.tower = ops, store, tower
         self._forward, self._width, self._relay = forward, model.architecture.hidden, relay
-        self.pooler, self._sites = model.pooler, model.sites
+        self.pooler, self._sites, self.is_captured = model.pooler, model.sites, model.is_captured
         self._coming: deque[tuple[Batch, Callable[[], torch.Tensor | None] | None]] = deque()
         self._touched_blocks = 0
         self._is_silent, self._is_running = model.attends_in_pytorch, False

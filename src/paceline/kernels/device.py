@@ -7,7 +7,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -15,6 +15,9 @@ from numpy.typing import NDArray
 
 from paceline.errors import StartupError, one_line
 from paceline.host import available_memory
+
+Work: TypeAlias = Callable[[], torch.Tensor]
+_AMPERE = (8, 0)
 
 
 class Device:
@@ -54,9 +57,9 @@ class Device:
     def wait(self) -> None:
         torch.get_device_module(self.place).synchronize()
 
-    def record(self, work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-        """Return what does it again, on the same memory."""
-        return work
+    def record(self, works: list[Work]) -> list[Work]:
+        """Return what does each again, on the same memory. One may overwrite another's result."""
+        return works
 
     def enter(self) -> None:
         """Make it the calling thread's own."""
@@ -78,7 +81,7 @@ class Cuda(Device):
     def __init__(self, place: torch.device, count: int) -> None:
         super().__init__(place, count)
         self.enter()
-        self._graph_memory, self._own = torch.cuda.graph_pool_handle(), threading.local()
+        self._own = threading.local()
 
     @property
     def name(self) -> str:
@@ -102,17 +105,24 @@ class Cuda(Device):
     def wait(self) -> None:
         torch.cuda.current_stream(self.place).synchronize()
 
-    def record(self, work: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
-        work()  # which compiles its kernels and opens its links
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._graph_memory, capture_error_mode="thread_local"):
-            result = work()
+    def record(self, works: list[Work]) -> list[Work]:
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.place)
 
-        def replay() -> torch.Tensor:
-            graph.replay()
-            return result
+        def record_one(work: Work) -> Work:
+            torch.cuda.synchronize(self.place)
+            with torch.cuda.stream(stream):
+                work()  # which compiles kernels, opens links and takes cuBLAS's workspace
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+                result = work()
 
-        return replay
+            def replay() -> torch.Tensor:
+                graph.replay()
+                return result
+
+            return replay
+
+        return list(map(record_one, works))
 
     def enter(self) -> None:
         torch.cuda.set_device(self.place)
@@ -132,7 +142,8 @@ class Cuda(Device):
 def open_device(kind: str, seat: int) -> Device | None:
     """For the host's `seat`th rank. None is the CPU's own back end."""
     if kind == "auto":
-        kind = "cuda" if torch.version.cuda and torch.cuda.is_available() else "cpu"
+        has_gpu = torch.version.cuda and torch.cuda.is_available()
+        kind = "cuda" if has_gpu and not _old_gpus() else "cpu"
     if kind == "cpu":
         return None
     if kind == "cuda" and os.environ.get("TRITON_INTERPRET") == "1":
@@ -144,4 +155,14 @@ def open_device(kind: str, seat: int) -> Device | None:
     if not count:
         raise StartupError(f"PyTorch {torch.__version__} finds no {kind} device on this host")
     place = torch.device(kind, seat % count)
-    return Cuda(place, count) if kind == "cuda" and torch.version.cuda else Device(place, count)
+    if kind != "cuda" or not torch.version.cuda:
+        return Device(place, count)
+    if old := _old_gpus():
+        raise StartupError(f"the {old[0]} is older than Ampere: hide it with CUDA_VISIBLE_DEVICES")
+    return Cuda(place, count)
+
+
+def _old_gpus() -> list[str]:
+    """Of all the host's, so that its ranks decide alike."""
+    every = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return [it.name for it in every if (it.major, it.minor) < _AMPERE]

@@ -52,7 +52,7 @@ class DeviceStore(Store):
         if isinstance(self.device, Cuda):
             from paceline.kernels.cuda.peers import export
 
-            with contextlib.suppress(OSError):  # some allocators' memory has no handle
+            with contextlib.suppress(OSError, ImportError):  # some allocators' memory has no handle
                 return Offer(self.blocks, gpu_handle=export(self.bytes))
         return Offer(self.blocks)
 
@@ -63,7 +63,7 @@ class DeviceStore(Store):
         if isinstance(self.device, Cuda) and offer.gpu_handle:
             from paceline.kernels.cuda.peers import Mapping
 
-            with contextlib.suppress(OSError):  # its GPU is out of reach, or is this process's
+            with contextlib.suppress(OSError, ImportError):  # its GPU may be out of reach
                 mapping = Mapping(offer.gpu_handle, self.device.place)
                 return _GpuWindow(mapping.address, part, self, mapping.close)
         return super().open(offer, part)

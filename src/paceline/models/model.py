@@ -21,6 +21,7 @@ class Model(ABC):
     identity: object = None  # what else decides its results, beside the weights
     is_mutual = False  # a text's tokens all see each other, so one layer's cache serves all layers
     attends_in_pytorch = False  # which can take long, and shows no progress
+    is_captured = True  # by its back end, which can then feed it tokens that nobody has read
     pooler: Pooler | None = None
     sites: Sites | None = None  # once it is built
 

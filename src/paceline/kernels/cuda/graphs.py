@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -24,10 +25,13 @@ class Graphs:
         self._memory = bucket_memory(self._buckets[-1], _MAX_TABLE_ENTRIES, device)
         none = np.zeros(0, np.int32)
         starts, tables = np.zeros(1, np.int32), np.zeros((layer_groups, 1), np.int32)
-        padding, self._replays = Batch(none, none, starts, tables, none, none), {}
-        for bucket in reversed(self._buckets):  # the smaller ones then fit in the same memory
-            inputs = load_inputs(padding, device, bucket, self._memory)
-            self._replays[bucket] = device.record(lambda it=inputs: run(it))  # type: ignore[misc]
+        padding = Batch(none, none, starts, tables, none, none)
+        order = self._buckets[::-1]  # the smaller ones then fit in the same memory
+        # These all overlap, so at first each would see the others' fields. Zeros are padding too.
+        each = [load_inputs(padding, device, bucket, self._memory) for bucket in order]
+        self._memory.zero_()
+        replays = device.record([partial(run, inputs) for inputs in each])
+        self._replays = dict(zip(order, replays, strict=True))
 
     def prepare(self, batch: Batch) -> tuple[Inputs, Callable[[], Tensor]]:
         """Its inputs, and what runs the model on them. That gives any rows of padding too."""

@@ -54,7 +54,7 @@ def multiply(
         _multiply[tiles, triton.cdiv(table.outputs, width)](
             x, y, entries, *(visits[:2] if visits else (entries, entries)), len(entries), rows,
             x.stride(0), y.stride(0), copies, bool(visits), onto is not None, *form, ENTRY,
-            height, width, num_stages=2,
+            height, width, num_stages=1 if x.itemsize == 4 else 2,  # or shared memory runs out
         )  # fmt: skip
     return y
 

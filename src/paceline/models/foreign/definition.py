@@ -85,7 +85,7 @@ class Definition:
             if index < own.start:
                 return hidden
             if index == own.start and carried is not None:
-                hidden = carried[None].to(hidden.dtype)
+                hidden = carried[None].to(hidden)
             self._layer, layer = index, self.layers[index]
             result = type(layer).forward(layer, hidden, *more, **named)
             if index + 1 == own.stop < len(self.layers):

@@ -19,6 +19,8 @@ from paceline.protocol import EngineOptions
 
 
 class ForeignModel(Model):
+    is_captured = False
+
     def __init__(self, folder: Path, dtype: torch.dtype, options: EngineOptions) -> None:
         config, self._tp, self._rank = read_config(folder), options.shape.tp, options.rank
         stages = " with -pp" if options.shape.pp > 1 else ""

@@ -10,7 +10,7 @@ from paceline.kernels.ops import Attention, Batch, Function, KVCache, Ops
 from paceline.kv.keys import BLOCK_TOKENS, blocks_for
 from paceline.protocol import MAX_CHUNK
 
-MAX_ROWS = 1 << 17
+MAX_ROWS, _LEAST_ROOM = 1 << 17, 1 << 12
 
 
 class MutualAttention:
@@ -18,7 +18,7 @@ class MutualAttention:
 
     def __init__(self, ops: Ops, pause: Callable[[], None]) -> None:
         self._ops, self._pause = ops, pause
-        self._idle: dict[tuple[int, int, float], list[Function]] = defaultdict(list)
+        self._idle: dict[tuple[int, int, float, int], list[Function]] = defaultdict(list)
 
     def __call__(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float
@@ -27,8 +27,8 @@ class MutualAttention:
         rows, heads, size = queries.shape
         if rows > MAX_ROWS:
             raise ValueError(f"it has {rows} patches; the limit is {MAX_ROWS}")
-        idle = self._idle[heads, size, scale]
-        function = idle.pop() if idle else self._record(heads, size, scale)
+        kind = heads, size, scale, max(_LEAST_ROOM, 1 << (rows - 1).bit_length())
+        function = idle.pop() if (idle := self._idle[kind]) else self._record(*kind)
         chunks = torch.cat([queries, keys, values], dim=1).flatten(1).split(MAX_CHUNK)
 
         def attend(index: int, end: int) -> torch.Tensor:
@@ -42,12 +42,12 @@ class MutualAttention:
         finally:
             idle.append(function)
 
-    def _record(self, heads: int, size: int, scale: float) -> Function:
-        ops, blocks = self._ops, blocks_for(MAX_ROWS)
+    def _record(self, heads: int, size: int, scale: float, room: int) -> Function:
+        ops, blocks = self._ops, blocks_for(room)
         stride = BLOCK_TOKENS * heads * 2 * size * ops.dtype.itemsize
         memory = ops.cache_memory((blocks + 1) * stride)
         layer = Attention.unturned(
-            heads, heads, size, scale, MAX_ROWS, KVCache(memory, blocks, stride, BLOCK_TOKENS)
+            heads, heads, size, scale, room, KVCache(memory, blocks, stride, BLOCK_TOKENS)
         )
         return ops.function(
             lambda qkv, batch: ops.attention(qkv, layer, batch), 3 * heads * size, False
