@@ -44,11 +44,6 @@ FAMILIES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def few_splits(monkeypatch):
-    monkeypatch.setattr("paceline.kernels.cuda.attention._MAX_SPLITS", 2)  # for the interpreter
-
-
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return tiny.save_random(tmp_path_factory.mktemp("model"), **ONE_LAYER)

@@ -109,10 +109,7 @@ def test_a_mixture_of_experts(both, experts, chosen, rows):
     ("heads", "kv_heads", "size", "value_size", "pairs", "window", "cap"),
     [(6, 2, 64, 64, 32, None, None), (20, 1, 80, 64, 8, 33, 2.0), (2, 2, 6, 6, 3, 1, None)],
 )
-def test_paged_attention(both, monkeypatch, heads, kv_heads, size, value_size, pairs, window, cap):
-    from paceline.kernels.cuda import attention
-
-    monkeypatch.setattr(attention, "_MAX_SPLITS", 4)
+def test_paged_attention(both, heads, kv_heads, size, value_size, pairs, window, cap):
     table = torch.randn(ROWS, (heads + kv_heads) * size + kv_heads * value_size)
     angles = torch.randn(300, pairs)
     rotary = torch.stack([angles.cos(), angles.sin()], 1)

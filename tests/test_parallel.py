@@ -32,6 +32,7 @@ from paceline.models.hub import locate
 TEXT = " ".join(topics["assignment"].split())
 PROMPTS = [TEXT[start : start + size] for start, size in [(0, 3000), (3000, 30), (4000, 400)]]
 SHORT = {"max_tokens": 24}
+SLIM = 0.76  # of bf16 weights, in memory
 
 
 def score(server, prompt):
@@ -71,7 +72,7 @@ def test_a_real_model_matches_one_rank_and_itself(one_rank, tp, pp, largest_shar
             assert bool(reuse(answers[0])[0]) == is_cached
 
         (replica,) = server.replicas()
-        size = (locate(SMOL_135M, None, 1) / "model.safetensors").stat().st_size
+        size = SLIM * (locate(SMOL_135M, None, 1) / "model.safetensors").stat().st_size
         assert size / tp / pp < max(map(held_weights, replica["pids"])) < largest_share * size
 
         with server.fault("slow-steps"):

@@ -51,7 +51,7 @@ if "paceline.replica" in sys.orig_argv:
     def copy(original, reader, moves, seconds):
         arrived = original(reader, moves, seconds)
         views = [reader._store.view(move.destination) for move in moves]
-        copies = [view.copy() for view in views]
+        copies = [view + 0 for view in views]  # of arrays or tensors
         pause_while("stuck-pull")
         for view, copy in zip(views, copies, strict=True):
             view[:] = copy

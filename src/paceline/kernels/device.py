@@ -24,6 +24,7 @@ class Device:
     """Any that PyTorch has."""
 
     runs_triton = False
+    tiles = 12  # that a kernel should have, to keep it busy
 
     def __init__(self, place: torch.device, count: int = 1) -> None:
         self.place, self.count = place, count  # of its kind, on this host
@@ -82,6 +83,7 @@ class Cuda(Device):
         super().__init__(place, count)
         self.enter()
         self._own = threading.local()
+        self.tiles = 4 * torch.cuda.get_device_properties(place).multi_processor_count
 
     @property
     def name(self) -> str:

@@ -14,14 +14,19 @@ from torch import Tensor
 from paceline.kernels.cuda.inputs import PIECE_ROWS, Inputs
 from paceline.kernels.ops import Attention
 
-_WANTED_TILES, _MAX_SPLITS = 512, 32  # a few tiles for each multiprocessor
+_MAX_SPLITS = 32
 _ROTATED = 2048  # numbers at a time
 _LEAST = 16  # of each side of a product
 _TILE_BYTES = 32 << 10  # of a tile's queries; its keys at a time take half that
 
 
 def attend(
-    qkv: Tensor, layer: Attention, inputs: Inputs, rotary: Tensor, norms: tuple[Tensor, ...]
+    qkv: Tensor,
+    layer: Attention,
+    inputs: Inputs,
+    rotary: Tensor,
+    norms: tuple[Tensor, ...],
+    wanted_tiles: int,
 ) -> Tensor:
     """`rotary` and the weights of any norms, of queries and then keys, are on the device."""
     rows, size, heads, block = len(qkv), layer.head_size, layer.heads, layer.cache.block_tokens
@@ -68,7 +73,7 @@ def attend(
         launch(inputs.pieces, PIECE_ROWS, min(128, max(_LEAST, most)), 1, y)
     if singles := len(inputs.single_rows) // 2:
         tiles = singles * layer.kv_heads * triton.cdiv(group, _LEAST)
-        splits = min(_MAX_SPLITS, math.ceil(_WANTED_TILES / tiles))
+        splits = min(_MAX_SPLITS, math.ceil(wanted_tiles / tiles))
         parts = qkv.new_empty(singles, heads, splits, values + _LEAST, dtype=torch.float32)
         launch(inputs.single_rows, 1, _LEAST, splits, parts)
         _merge[singles, heads](

@@ -186,7 +186,8 @@ class CudaOps(ReferenceOps):
     def attention(self, qkv: Activations, layer: Attention, batch: Batch) -> Tensor:
         qkv = qkv.settled().to(self.dtype) if isinstance(qkv, _Total) else qkv
         norms = tuple(self._here(it.weight) for it in (layer.query_norm, layer.key_norm) if it)
-        return attention.attend(qkv, layer, self._inputs, self._here(layer.rotary), norms)
+        rotary = self._here(layer.rotary)
+        return attention.attend(qkv, layer, self._inputs, rotary, norms, self._device.tiles)
 
     def output_rows(self, x: Activations, batch: Batch) -> Activations:
         self._keeps_every_row, rows = False, self._inputs.output_rows
