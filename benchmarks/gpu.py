@@ -19,6 +19,7 @@ from safetensors.torch import save_file
 from paceline.engine.engine import Engine
 from paceline.engine.loader import Ties, load_stage
 from paceline.engine.sequence import Sequence
+from paceline.errors import StartupError
 from paceline.kernels.device import open_device
 from paceline.kv.device_store import DeviceStore
 from paceline.kv.holder import Holder
@@ -184,7 +185,10 @@ def measure(device, name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="+", choices=SHAPES)
-    arguments, device = parser.parse_args(), open_device("cuda", 0)
+    try:
+        arguments, device = parser.parse_args(), open_device("cuda", 0)
+    except StartupError as error:
+        parser.error(str(error))
     print(f"| Model | On {device.name} | Speed | Of the limit | Target |\n" + "|---" * 5 + "|")
     for name in arguments.shapes:
         measure(device, name)
