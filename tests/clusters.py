@@ -84,6 +84,11 @@ class Cluster(Server):
             switch.unlink()
             reached.unlink(missing_ok=True)
 
+    def notes(self, name):
+        """A file that the replicas write to."""
+        (path := Path(self._faults.name, f"{name}.notes")).open("a").close()
+        return path
+
     def replica(self, name):
         return next(replica for replica in self.replicas() if replica["id"] == name)
 

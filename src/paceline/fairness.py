@@ -15,8 +15,8 @@ Work = TypeVar("Work", bound=Owned)
 def in_turns(waiting: Iterable[Work], running: Iterable[Owned]) -> list[Work]:
     """Tenants take turns, those with the least running first. Each keeps its own order."""
     served = Counter(work.tenant for work in running)
-    turns = {}
+    turns = []
     for work in waiting:
-        turns[work] = served[work.tenant]
+        turns.append((served[work.tenant], work))
         served[work.tenant] += 1
-    return sorted(turns, key=turns.__getitem__)
+    return [work for _, work in sorted(turns, key=lambda it: it[0])]

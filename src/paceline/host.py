@@ -1,5 +1,6 @@
 """The cores, memory and folders that this process may really use, containers included."""
 
+import importlib.util
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,6 +54,11 @@ def require_memory(size: int, purpose: str, available: int) -> None:
             f"not enough memory: {purpose} need {format_size(size + _WORKING_MEMORY)}, "
             f"and {format_size(available)} is available"
         )
+
+
+def require_extra(extra: str, module: str, need: str) -> None:
+    if not importlib.util.find_spec(module):
+        raise StartupError(f"{need}: in Paceline's folder, pip install '.[{extra}]'")
 
 
 def cache_folder() -> Path:

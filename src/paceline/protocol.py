@@ -12,6 +12,7 @@ Rounding: TypeAlias = Literal["int8", "int4"] | None
 Finish: TypeAlias = Literal["stop", "length"]
 Role: TypeAlias = Literal["both", "prefill", "decode"]
 Transport: TypeAlias = Literal["auto", "tcp", "nixl"]
+Mode: TypeAlias = Literal["generate", "edit", "inpaint"]  # from text, an image, or that and a mask
 Name: TypeAlias = tuple[int, bytes]  # of a full block: its layer group and its key
 Place: TypeAlias = tuple[int, int]  # in a pool: a block, and the generation of its content
 Span: TypeAlias = tuple[int, int]  # a start and a stop
@@ -61,6 +62,7 @@ class EngineOptions(msgspec.Struct, frozen=True):
     speculate: bool = True
     trust_remote_code: bool = False
     image_settings: dict[str, Any] = {}  # over those of preprocessor_config.json
+    step_cache: float = 0  # how little the first blocks must change for the others to be skipped
     role: Role = "both"
     shape: Shape = Shape()
     rank: int = 0
@@ -124,6 +126,21 @@ class Reading(msgspec.Struct, frozen=True):
     second_text: int | None = None  # of a pair: the position at which it begins
 
 
+class Pixels(msgspec.Struct, frozen=True, array_like=True):
+    mode: str  # as Pillow names it
+    size: tuple[int, int]
+    data: bytes
+
+
+class Painting(msgspec.Struct, frozen=True):
+    """For a model that makes a picture of a text."""
+
+    mode: Mode
+    settings: dict[str, int | float]  # by the pipeline's own names. A batch has the same
+    texts: dict[str, str]  # the prompt, and any negative one
+    sources: dict[str, Pixels] = {}  # the image to edit, and its mask
+
+
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     max_tokens: int
     seed: int = 0
@@ -142,6 +159,7 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     grammar: str | None = None  # llguidance's, for the whole output
     thinking_limit: ThinkingLimit | None = None
     reading: Reading | None = None
+    painting: Painting | None = None
 
 
 class Embeddings(msgspec.Struct, frozen=True, array_like=True):
@@ -274,15 +292,25 @@ class Failed(Message):
     reason: str
 
 
+class Easel(msgspec.Struct, frozen=True):
+    """What an image pipeline takes."""
+
+    modes: dict[Mode, dict[str, int | float | str | None]]  # each one's arguments and defaults
+    size_step: int  # that sides are multiples of
+    longest_side: int | None
+    ignores_guidance: bool
+    denoiser_bytes: list[int] = []  # that each rank holds
+
+
 class Facts(msgspec.Struct, frozen=True):
     identity: bytes  # covers all that decides the bytes of a KV block, but tokens and rounding
     fingerprint: bytes  # covers the kind of processor too
-    vocabulary: int
-    max_model_len: int
     dtype: str
-    blocks: int
-    kv_cache_bytes: int
-    windows: list[int | None]  # by layer group
+    vocabulary: int = 0
+    max_model_len: int = 0
+    blocks: int = 0
+    kv_cache_bytes: int = 0
+    windows: list[int | None] = msgspec.field(default_factory=lambda: [None])  # by layer group
     device: str = "cpu"
     spill_bytes: int = 0
     chunk: int = MAX_CHUNK
@@ -290,6 +318,7 @@ class Facts(msgspec.Struct, frozen=True):
     adaptable: dict[str, tuple[int, ...]] = {}  # the shapes of linear layers, by module
     reading: Reading | None = None
     vector_size: int = 0
+    easel: Easel | None = None
 
 
 class Ready(Message):
@@ -317,6 +346,8 @@ class Output(msgspec.Struct, array_like=True):
     error: str | None = None
     error_status: int = 500
     vector: bytes = b""  # in fp32
+    steps: tuple[int, int] | None = None  # of denoising: those done, and all
+    picture: Pixels | None = None
 
 
 class Status(msgspec.Struct, array_like=True):
@@ -343,6 +374,7 @@ class Report(Message):
     evicted: list[Name] = []
     pulls: list[Pulled] = []
     encoded: list[Embeddings] = []
+    encoded_prompts: int = 0
 
 
 # Between a replica's ranks.
@@ -374,6 +406,17 @@ class Copied(Message):
 
     id: int
     whole: list[bool]
+
+
+class Paint(Message):
+    batch: list[Submit]
+
+
+class Vote(Message):
+    """A rank has come to a meeting. Rank 0's answer says whether all may go on."""
+
+    objection: str | None = None
+    gift: bytes = b""  # from rank 0
 
 
 ToReplica: TypeAlias = Load | Notice | SetAdapter | Fetch | Submit | Cancel | Forget

@@ -28,7 +28,38 @@ def wrap(owner):
     return replace
 
 
-if "paceline.replica" in sys.orig_argv:
+def note(name, text):
+    with Path(os.environ["FAULTS"], f"{name}.notes").open("a") as file:
+        file.write(text)
+
+
+if "paceline.replica" in sys.orig_argv and "PAINTS" in os.environ:
+    from diffusers.models.attention import FeedForward
+
+    from paceline.diffusion.studio import Studio
+    from paceline.replica.painter import Painter
+
+    @wrap(Studio)
+    def paint(original, studio, batch):
+        rank, seeds = studio._lockstep.rank, [it.sampling.seed for it in batch]
+        FeedForward.is_faulty = is_on(f"raising-rank-{rank}") and 666 in seeds
+        if not rank:
+            note("batches", " ".join(map(str, seeds)) + "\n")
+        return original(studio, batch)
+
+    @wrap(FeedForward)
+    def forward(original, layer, x):
+        if layer.is_faulty:
+            raise RuntimeError("a fault in a block")
+        return original(layer, x)
+
+    @wrap(Painter)
+    def _on_step(original, painter, done, total):
+        original(painter, done, total)
+        note("steps", ".")
+        pause_while("stuck-step")
+
+elif "paceline.replica" in sys.orig_argv:
     from paceline.engine.stage import Stage
     from paceline.kv.pool import BlockPool
     from paceline.kv.reader import Reader

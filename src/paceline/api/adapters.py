@@ -5,6 +5,7 @@ from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
 from paceline.api.catalog import Catalog, fetch_adapter
+from paceline.api.jobs import find_model
 from paceline.api.schemas import ANY, Body
 from paceline.errors import RequestError, StartupError
 
@@ -26,7 +27,7 @@ class UnloadRequest(Body):
 @router.post("/v1/load_lora_adapter")
 async def load_adapter(body: LoadRequest, request: Request) -> str:
     catalog: Catalog = request.app.state.catalog
-    base = catalog.find(None)
+    base = find_model(request, None)
     try:
         adapter = await fetch_adapter(body.lora_path)
         catalog.add_adapter(base, body.lora_name, adapter, body.load_inplace)

@@ -5,7 +5,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
 
 from paceline import __version__
-from paceline.api import adapters, embeddings, generate, messages, responses, status
+from paceline.api import adapters, embeddings, generate, messages, pictures, responses, status
 from paceline.api.access import Access
 from paceline.api.catalog import Catalog
 from paceline.api.errors import handle_errors
@@ -22,7 +22,7 @@ def create_app(catalog: Catalog, access: Access, media_domains: frozenset[str]) 
         dependencies=[Depends(HTTPBearer(auto_error=False))],
     )
     app.state.catalog, app.state.media_domains = catalog, media_domains
-    for routes in (generate, responses, messages, embeddings, adapters, status):
+    for routes in (generate, responses, messages, embeddings, pictures, adapters, status):
         app.include_router(routes.router)
     handle_errors(app)
     app.add_middleware(Guard, access=access)

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from paceline.api.served import ServedModel
+from paceline.api.served import Served, ServedModel
 from paceline.cluster.deployment import Deployment
 from paceline.errors import RequestError, StartupError
 from paceline.host import available_memory, require_memory
@@ -16,10 +16,10 @@ class Catalog:
     def __init__(self, deployment: Deployment, source: str) -> None:
         """`source` is the model's Hugging Face name or folder."""
         self.deployment, self._source = deployment, source
-        self.model: ServedModel | None = None  # from the moment that it can answer
+        self.model: Served | None = None  # from the moment that it can answer
         self._adapted: dict[str, ServedModel] = {}
 
-    def find(self, name: str | None) -> ServedModel:
+    def find(self, name: str | None) -> Served:
         if name in self._adapted:
             return self._adapted[name]
         if self.model and name and name != self.deployment.name:
@@ -30,7 +30,7 @@ class Catalog:
             raise RequestError("the model is still loading", status=503, code="model_loading")
         return self.model
 
-    def listed(self) -> list[ServedModel]:
+    def listed(self) -> list[Served]:
         return [self.find(None), *self._adapted.values()]
 
     def add_adapter(self, base: ServedModel, name: str, adapter: Adapter, replaces: bool) -> None:

@@ -25,8 +25,10 @@ class Guard:
         except RequestError as error:
             return await error_response(error, scope)(scope, receive, send)
 
-        # Every body is JSON, whatever `curl -d` calls it. Other sites' forms were refused above.
-        scope["headers"] = [(b"content-type", b"application/json"), *scope["headers"]]
+        # Others are JSON, whatever `curl -d` calls them. Other sites' forms were refused above.
+        is_upload = headers.get("content-type", "").lower().startswith("multipart/form-data")
+        if not (is_upload and scope["path"].startswith("/v1/images/")):
+            scope["headers"] = [(b"content-type", b"application/json"), *scope["headers"]]
         received = 0
 
         async def receive_within_limit() -> Message:

@@ -1,14 +1,18 @@
 """One HTTP request's generation: all of its choices, from submission to their last text."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from paceline.api.served import ServedModel
+from paceline.api.served import Served, ServedModel
 from paceline.chat.answer import Answer, Delta, TextOptions
 from paceline.cluster.record import Record, TokenChain
 from paceline.errors import RequestError
 from paceline.protocol import Output, Sampling
+
+Part = TypeVar("Part")
+_QUICK_LOGPROBS = 128
 
 
 @dataclass(frozen=True)
@@ -28,29 +32,13 @@ class Usage(NamedTuple):
     reasoning: int
 
 
-class Job:
-    """Text is made as outputs arrive, so a stop string ends a choice however slow its reader is."""
+class BaseJob(ABC, Generic[Part]):
+    """The records of one request, and the parts of their answers that have not been sent."""
 
-    def __init__(
-        self,
-        model: ServedModel,
-        prompts: list[Prompt],
-        choices: int,
-        text: TextOptions,
-        tenant: str,
-    ) -> None:
-        self.model, self._dispatcher = model, model.deployment.dispatcher
-        self._prompts, self._choices = prompts, choices
-        self._prompt_tokens = sum(len(prompt.chain.tokens) for prompt in prompts)
-        self.records = [
-            Record(prompt.chain, prompt.sampling, choice, tenant, self, model.adapter)
-            for prompt in prompts
-            for choice in range(choices)
-        ]
-        self._indexes = {record: index for index, record in enumerate(self.records)}
-        self._answers = [Answer(model.tokenizer, text) for _ in self.records]
-        self._unfinished = len(self.records)
-        self._changed: dict[int, None] = {}
+    def __init__(self, model: Served, records: list[Record]) -> None:
+        self.records, self._dispatcher = records, model.deployment.dispatcher
+        self._indexes = {record: index for index, record in enumerate(records)}
+        self._unfinished = len(records)
         self._error: RequestError | None = None
         self.news = asyncio.Event()
 
@@ -68,11 +56,50 @@ class Job:
             self._error = error
         self.news.set()
 
-    def take(self) -> list[tuple[int, Delta]]:
+    def take(self) -> list[tuple[int, Part]]:
         """What is new in each choice, by its index."""
         self.news.clear()
         if self._error:
             raise self._error
+        return self._take_new()
+
+    def on_placed(self) -> None:
+        self.news.set()
+
+    @abstractmethod
+    def is_slow_to_spell(self, parts: list[tuple[int, Part]]) -> bool:
+        """Enough to hold up other streams."""
+
+    @abstractmethod
+    def _take_new(self) -> list[tuple[int, Part]]: ...
+
+
+class Job(BaseJob[Delta]):
+    """Text is made as outputs arrive, so a stop string ends a choice however slow its reader is."""
+
+    def __init__(
+        self,
+        model: ServedModel,
+        prompts: list[Prompt],
+        choices: int,
+        text: TextOptions,
+        tenant: str,
+    ) -> None:
+        records = [
+            Record(prompt.chain, prompt.sampling, choice, tenant, self, model.adapter)
+            for prompt in prompts
+            for choice in range(choices)
+        ]
+        super().__init__(model, records)
+        self.model, self._prompts, self._choices = model, prompts, choices
+        self._prompt_tokens = sum(len(prompt.chain.tokens) for prompt in prompts)
+        self._answers = [Answer(model.tokenizer, text) for _ in records]
+        self._changed: dict[int, None] = {}
+
+    def is_slow_to_spell(self, parts: list[tuple[int, Delta]]) -> bool:
+        return sum(len(delta.scored) for _, delta in parts) > _QUICK_LOGPROBS
+
+    def _take_new(self) -> list[tuple[int, Delta]]:
         changed, self._changed = self._changed, {}
         return [(index, self._answers[index].take()) for index in changed]
 
@@ -89,9 +116,6 @@ class Job:
             output=sum(answer.tokens for answer in self._answers),
             reasoning=sum(answer.reasoning_tokens for answer in self._answers),
         )
-
-    def on_placed(self) -> None:
-        self.news.set()
 
     def on_output(self, record: Record, output: Output) -> None:
         index = self._indexes[record]

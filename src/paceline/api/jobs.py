@@ -10,28 +10,44 @@ from paceline.api.image_files import image_files
 from paceline.api.job import Job, Prompt
 from paceline.api.lanes import off_loop
 from paceline.api.markup import chat_markup, content_rule, thinking_limit, write_grammar
+from paceline.api.pipeline import ServedPipeline
 from paceline.api.schemas import (
     MAX_ECHOED_LOGPROBS,
     MAX_PROMPT_TOKENS,
     CompletionRequest,
     Generation,
 )
-from paceline.api.served import ServedModel
+from paceline.api.served import Served, ServedModel
 from paceline.chat.answer import TextOptions
 from paceline.chat.markup import Markup
 from paceline.cluster.record import TokenChain
 from paceline.errors import RequestError
 
-_ROUTES = {"generate": "chat and completions", "embed": "/v1/embeddings", "rerank": "/v1/rerank"}
+_ROUTES = {
+    "generate": "chat and completions",
+    "embed": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+    "paint": "/v1/images",
+}
 _MAX_GRAMMAR_COPIES_BYTES = 64 << 20  # each choice's replica is sent the grammar
 _MAX_IMAGE_COPIES_BYTES = 256 << 20
 
 
 def find_model(request: Request, name: str | None, task: str | None = None) -> ServedModel:
     model = request.app.state.catalog.find(name)
-    if task and model.task != task:
-        raise RequestError(f"{model.name} is a model for {_ROUTES[model.task]}", param="model")
+    if not isinstance(model, ServedModel) or (task and model.task != task):
+        raise _other_kind(model)
     return model
+
+
+def find_pipeline(request: Request, name: str | None) -> ServedPipeline:
+    if not isinstance(model := request.app.state.catalog.find(name), ServedPipeline):
+        raise _other_kind(model)
+    return model
+
+
+def _other_kind(model: Served) -> RequestError:
+    return RequestError(f"{model.name} is a model for {_ROUTES[model.task]}", param="model")
 
 
 async def chat_job(request: Request, body: ChatRequest, clamp: bool = False) -> Job:

@@ -3,20 +3,18 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from paceline.api.errors import hung_up
-from paceline.api.job import Job
-from paceline.chat.answer import Delta
+from paceline.api.job import BaseJob, Part
 from paceline.chat.tool_formats import Json
 from paceline.errors import RequestError
 
 KEEP_ALIVE_SECONDS = 5.0
-_QUICK_LOGPROBS = 128
 Spelled = TypeVar("Spelled")
 # JSON allows these as they are, but some clients split a stream's lines at them.
 _LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
@@ -24,24 +22,24 @@ _LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028,
 _encode = msgspec.json.Encoder().encode
 
 
-class Format(Protocol):
+class Format(Protocol[Part]):
     """How a protocol spells an answer."""
 
     names_events: bool  # each by its "type". If not, a stream ends with [DONE]
 
-    def whole(self, choices: list[tuple[int, Delta]]) -> object: ...
+    def whole(self, choices: list[tuple[int, Part]]) -> object: ...
 
     def opening(self) -> Iterable[Json]: ...
 
-    def chunks(self, index: int, delta: Delta) -> Iterable[Json]: ...
+    def chunks(self, index: int, part: Part, /) -> Iterable[Json]: ...
 
     def closing(self) -> Iterable[Json]: ...
 
     def failure(self, error: RequestError) -> Json: ...
 
 
-class Reply(Response):
-    def __init__(self, job: Job, form: Format, stream: bool) -> None:
+class Reply(Response, Generic[Part]):
+    def __init__(self, job: BaseJob[Part], form: Format[Part], stream: bool) -> None:
         super().__init__()
         self._job, self._form, self._stream = job, form, stream
 
@@ -66,7 +64,7 @@ class Reply(Response):
             await job.news.wait()
             job.news.clear()
         choices = sorted(job.take(), key=lambda choice: choice[0])
-        response = await _spell(choices, lambda: json_response(self._form.whole(choices)))
+        response = await self._spell(choices, lambda: json_response(self._form.whole(choices)))
         response.headers.update(self._replica_header())
         await response(scope, receive, send)
 
@@ -91,7 +89,7 @@ class Reply(Response):
                 # The opening waits for the first token, since clients time that by the first event.
                 if choices and not has_opened:
                     body, has_opened = self._events(form.opening()), True
-                body += await _spell(choices, partial(self._chunks, choices))
+                body += await self._spell(choices, partial(self._chunks, choices))
                 body += self._events(form.closing()) if ended else b""
             except RequestError as error:
                 body = self._events([*(() if has_opened else form.opening()), form.failure(error)])
@@ -104,7 +102,10 @@ class Reply(Response):
             await send({"type": "http.response.body", "body": body, "more_body": not ended})
             sent = loop.time()
 
-    def _chunks(self, choices: list[tuple[int, Delta]]) -> bytes:
+    async def _spell(self, parts: list[tuple[int, Part]], spell: Callable[[], Spelled]) -> Spelled:
+        return await asyncio.to_thread(spell) if self._job.is_slow_to_spell(parts) else spell()
+
+    def _chunks(self, choices: list[tuple[int, Part]]) -> bytes:
         return self._events(it for choice in choices for it in self._form.chunks(*choice))
 
     def _events(self, chunks: Iterable[Json]) -> bytes:
@@ -134,9 +135,3 @@ class Reply(Response):
 
 def json_response(content: object) -> Response:
     return Response(_encode(content), media_type="application/json")
-
-
-async def _spell(choices: list[tuple[int, Delta]], spell: Callable[[], Spelled]) -> Spelled:
-    """Many logprobs take a while, and would hold up other streams."""
-    is_slow = sum(len(delta.scored) for _, delta in choices) > _QUICK_LOGPROBS
-    return await asyncio.to_thread(spell) if is_slow else spell()

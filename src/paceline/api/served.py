@@ -72,16 +72,22 @@ class TextSide:
         self.lexicon = Lexicon(self.tokenizer.to_json(), known)
 
 
-class ServedModel:
-    def __init__(self, text: TextSide, deployment: Deployment) -> None:
-        facts = deployment.facts
+class Served:
+    """What a name in the API stands for."""
+
+    def __init__(self, deployment: Deployment, task: str) -> None:
         self.name, self.deployment, self.created = deployment.name, deployment, int(time.time())
+        self.task, self.context = task, deployment.facts.max_model_len
+        self.adapter: Adapter | None = None
+
+
+class ServedModel(Served):
+    def __init__(self, text: TextSide, deployment: Deployment) -> None:
+        super().__init__(deployment, text.pooling.task if text.pooling else "generate")
         self.tokenizer, self.template, self._text = text.tokenizer, text.template, text
         self.grammars, self.images = GrammarChecker(text.lexicon), text.images
-        self.adapter: Adapter | None = None
         self.pooling, self.plain_texts = text.pooling, text.plain_texts
-        self.task = text.pooling.task if text.pooling else "generate"
-        self.context, self.vocabulary = facts.max_model_len, facts.vocabulary
+        self.vocabulary = deployment.facts.vocabulary
         self.end_tokens = [token for token in text.lexicon.end_tokens if token < self.vocabulary]
 
     def render(self, messages: list[ChatMessage], options: TemplateOptions) -> str:

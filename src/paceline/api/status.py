@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from paceline.api.served import ServedModel
+from paceline.api.served import Served
 from paceline.errors import RequestError
 
 router = APIRouter()
@@ -46,12 +46,12 @@ async def metrics(request: Request) -> Response:
     return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
 
-def _describe(served: ServedModel) -> dict[str, Any]:
+def _describe(served: Served) -> dict[str, Any]:
     return {
         "id": served.name,
         "object": "model",
         "created": served.created,
         "owned_by": "paceline",
-        "max_model_len": served.context,
+        "max_model_len": served.context or None,
         "parent": served.deployment.name if served.adapter else None,
     }

@@ -101,6 +101,15 @@ def serve(
     mm_processor_kwargs: Annotated[
         str, option("Model", "JSON: settings for the image processor, such as max_pixels.")
     ] = "{}",
+    step_cache: Annotated[
+        float,
+        option(
+            "Model",
+            "For image models: a threshold such as 0.1. Faster, but the picture changes.",
+            min=0,
+            max=1,
+        ),
+    ] = 0,
     replicas: Annotated[
         int | None, option("Layout", "Replicas that share their KV caches.", min=1, max=256)
     ] = None,
@@ -183,6 +192,7 @@ def serve(
         kv_cache_bytes=kv_cache_size,
         speculate=speculate == "auto",
         trust_remote_code=trust_remote_code,
+        step_cache=step_cache,
         image_settings=parse_settings(mm_processor_kwargs),
     )
     if not prefill and any([prefill_tp, prefill_pp, decode_tp, decode_pp]):

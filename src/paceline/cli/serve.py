@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import importlib.util
 import logging
 import os
 import signal
@@ -16,6 +15,7 @@ import uvloop
 from paceline.api.access import Access, is_loopback, stored_key
 from paceline.api.app import create_app
 from paceline.api.catalog import Catalog, fetch_adapter
+from paceline.api.pipeline import ServedPipeline
 from paceline.api.served import ServedModel, TextSide
 from paceline.api.server import HttpServer, listen
 from paceline.cli.process import prepare_process
@@ -27,9 +27,10 @@ from paceline.cluster.layout import Layout
 from paceline.cluster.quota import Quota
 from paceline.cluster.tasks import run_together
 from paceline.errors import StartupError, explained
-from paceline.host import format_size
+from paceline.host import format_size, require_extra
 from paceline.models.folder import needs_own_code, read_config, text_settings
 from paceline.models.hub import STREAMED, locate
+from paceline.models.pipeline_folder import is_pipeline, require_loadable
 from paceline.models.pooling import read_pooling
 from paceline.models.quantization import require_roundable
 from paceline.models.sharding import require_divisible
@@ -126,6 +127,12 @@ async def _run_model(catalog: Catalog, options: ServerOptions, port: int) -> Non
     adapters = {name: await fetch_adapter(path) for name, path in options.adapters.items()}
 
     def check(folder: Path) -> None:
+        if is_pipeline(folder):
+            _require_fit_for_pictures(options)
+            tp = options.layout.replicas[0][1].tp
+            return require_loadable(folder, options.engine.trust_remote_code, tp)
+        if options.engine.step_cache:
+            raise StartupError("--step-cache is for image models")
         needs_own_code(folder, options.engine.trust_remote_code)
         if options.engine.rounding:
             require_roundable(folder, bool(read_pooling(folder)))
@@ -135,38 +142,53 @@ async def _run_model(catalog: Catalog, options: ServerOptions, port: int) -> Non
 
     held = _least_held(options) if deployment.launcher.is_local else 0
     folder = await asyncio.to_thread(locate, options.model, options.revision, held, check)
-    text = await asyncio.to_thread(TextSide, folder, options.chat_template, options.engine)
+    text = None
+    if not is_pipeline(folder):
+        text = await asyncio.to_thread(TextSide, folder, options.chat_template, options.engine)
     with (progress := LoadProgress()):
         deployment.on_progress = progress.show
 
         async def announce() -> None:
             await deployment.loaded.wait()
             progress.stop()
-            model = ServedModel(text, deployment)
+            model = ServedModel(text, deployment) if text else ServedPipeline(deployment)
             for name in list(adapters):
+                assert isinstance(model, ServedModel)
                 with explained(f"the adapter {name} can't be used"):
                     catalog.add_adapter(model, name, adapters.pop(name), replaces=False)
             catalog.model = model
             gc.freeze()
             _log_serving(options, port, deployment.facts)
 
-        await run_together(deployment.run(folder, text.lexicon), announce())
+        await run_together(deployment.run(folder, text.lexicon if text else None), announce())
 
 
 def _launcher(options: ServerOptions) -> Launcher:
     if options.layout.transport == "nixl":
-        _require_extra("nixl", "--kv-transport nixl needs NIXL")
+        require_extra("nixl", "nixl", "--kv-transport nixl needs NIXL")
     if not options.layout.ray_address:
         return LocalLauncher(options.layout)
-    _require_extra("ray", "--ray-address needs Ray")
+    require_extra("ray", "ray", "--ray-address needs Ray")
     from paceline.cluster.launchers.ray import RayLauncher
 
     return RayLauncher(options.layout, options.model, _least_held(options), options.engine.device)
 
 
-def _require_extra(name: str, need: str) -> None:
-    if not importlib.util.find_spec(name):
-        raise StartupError(f"{need}: in Paceline's folder, pip install '.[{name}]'")
+def _require_fit_for_pictures(options: ServerOptions) -> None:
+    engine, layout = options.engine, options.layout
+    given = {
+        "--quantization": engine.rounding,
+        "--max-model-len": engine.max_model_len,
+        "--chat-template": options.chat_template,
+        "--lora-modules": options.adapters,
+        "--mm-processor-kwargs": engine.image_settings,
+        "--prefill": any(role != "both" for role, _ in layout.replicas),
+        "-pp": any(shape.pp > 1 for _, shape in layout.replicas),
+        "--kv-cache-size": engine.kv_cache_bytes,
+        "--kv-disk": layout.disk,
+    }
+    if flag := next((name for name, value in given.items() if value), None):
+        raise StartupError(f"{flag} is not for image models")
 
 
 def _least_held(options: ServerOptions) -> float:
@@ -186,8 +208,9 @@ def _log_serving(options: ServerOptions, port: int, facts: Facts) -> None:
     url = f"{'https' if options.certificate else 'http'}://{host}:{port}/v1"
     cache = format_size(facts.kv_cache_bytes)
     precision = " and ".join(filter(None, [facts.dtype, options.engine.rounding]))
-    details = f"{precision} on {facts.device}, a context of {facts.max_model_len} tokens"
-    details += f", {cache} of KV cache"
+    details = f"{precision} on {facts.device}"
+    if not facts.easel:
+        details += f", a context of {facts.max_model_len} tokens, {cache} of KV cache"
     if (replicas := len(options.layout.replicas)) > 1:
         details += f" in each of {replicas} replicas"
     log.info("Serving %s at %s (%s)", options.name, url, details)

@@ -67,7 +67,7 @@ class Deployment:
     def can_answer(self) -> bool:
         return any(replica.state == "ready" for replica in self._replicas)
 
-    async def run(self, folder: Path, lexicon: Lexicon) -> None:
+    async def run(self, folder: Path, lexicon: Lexicon | None) -> None:
         """Serve until cancelled. Raises StartupError if a replica fails its first start."""
         lives = [
             it.run(folder, partial(self._order, it, lexicon), self, self.metrics.restarts.inc)
@@ -85,7 +85,10 @@ class Deployment:
                 stopping.submit(replica.stop, _DISK_GRACE_SECONDS if self._layout.disk else 0)
 
     def describe_replicas(self) -> list[dict[str, Any]]:
-        return [it.describe() | {"model": self.name} for it in self._replicas]
+        common: dict[str, Any] = {"model": self.name}
+        if self._has_started and self.facts.easel:
+            common["denoiser_bytes"] = self.facts.easel.denoiser_bytes
+        return [it.describe() | common for it in self._replicas]
 
     def on_join(self, member: Member, facts: Facts) -> None:
         if not self._has_started:
@@ -93,8 +96,9 @@ class Deployment:
             self.dispatcher = Dispatcher(placer, self.quota, self.metrics, time.monotonic)
             self.facts, self._has_started = facts, True
         if facts.identity != self.facts.identity:
-            host = member.peer.holdings[0].address.host
-            raise StartupError(f"the model's files or Paceline's on {host} differ from the others'")
+            raise StartupError(
+                f"the model's files or Paceline's on {member.host} differ from the others'"
+            )
         context = min(self.facts.max_model_len, facts.max_model_len)  # hosts' memories can differ
         self.facts = replace(self.facts, max_model_len=context)
         self.metrics.note_join(member.peer.name)
@@ -109,7 +113,7 @@ class Deployment:
     def on_leave(self, member: Member) -> None:
         self.dispatcher.leave(member)
 
-    def _order(self, replica: Replica, lexicon: Lexicon, rank: int, post: Post) -> Load:
+    def _order(self, replica: Replica, lexicon: Lexicon | None, rank: int, post: Post) -> Load:
         options = replace(
             self._engine,
             role=replica.role,

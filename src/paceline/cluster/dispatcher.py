@@ -157,7 +157,9 @@ class Dispatcher:
                 self._placer.end(attempts.pop(0))
         if output.error:
             return self._fail(record, RequestError(output.error, status=output.error_status))
-        self._metrics.note_output(record, len(output.tokens))
+        if output.steps:  # no gain that outlives its replica, so its strikes stay
+            return record.listener.on_output(record, output)
+        self._metrics.note_output(record, output)
         record.output.extend(output.tokens)
         record.last_output = time.monotonic()
         record.strikes = record.convictions = record.replans = 0

@@ -102,7 +102,9 @@ class Life:
         match message:
             case Report() if self.member:
                 self.status = message.status
-                self.was_useful |= bool(message.computed_tokens)
+                self.was_useful |= bool(message.computed_tokens) or any(
+                    it.picture for it in message.outputs
+                )
                 self._owner.on_report(self.member, message)
             case Heartbeat() if message.progress != rank.progress:
                 rank.progress, self._stalled_ticks = message.progress, 0
@@ -121,8 +123,14 @@ class Life:
                 self._join(message)
 
     def _join(self, ready: Ready) -> None:
-        peer, send = Peer(self._name, ready.holdings), self.ranks[0].send
-        self.member = Member(peer, self._role, ready.tokens_per_second, ready.facts.blocks, send)
+        peer, leader, pace = (
+            Peer(self._name, ready.holdings),
+            self.ranks[0],
+            ready.tokens_per_second,
+        )
+        self.member = Member(
+            peer, self._role, pace, ready.facts.blocks, leader.send, leader.post.host
+        )
         self._joined = time.monotonic()
         try:
             self._owner.on_join(self.member, ready.facts)

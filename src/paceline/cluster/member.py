@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from paceline.cluster.record import Record, TokenChain
-from paceline.protocol import Message, Peer, Role
+from paceline.protocol import LOOPBACK, Message, Peer, Role
 
 _attempt_ids = itertools.count()
 
@@ -19,6 +19,7 @@ class Member:
     tokens_per_second: float
     blocks: int  # in its pool
     send: Callable[[Message], None]
+    host: str = LOOPBACK
     attempts: dict[int, "Attempt"] = field(default_factory=dict)
     queued_tokens: int = 0  # of prompts, still to be computed here
     promised_blocks: int = 0  # a guess at what its answers need

@@ -7,7 +7,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from paceline.cluster.record import Record
-from paceline.protocol import DISK, Report
+from paceline.protocol import DISK, Output, Report
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 600)
 
@@ -29,6 +29,8 @@ class Metrics:
         self._fallbacks = counter("kv_pull_fallbacks", "Pulls that left blocks to be computed.")()
         self._computed = counter("computed_tokens", "Tokens run through the model.", "replica")
         self._encoded = counter("images_encoded", "Images run through the vision tower.")()
+        self._pictures = counter("images_generated", "Pictures made.")()
+        self._prompts = counter("prompts_encoded", "Prompts run through text encoders.")()
         self._ended = counter("request_success", "Choices ended.", "finished_reason")
         self._hits = counter("kv_hit_tokens", "Tokens whose KV was not computed.", "source")
         self._bytes = counter("kv_pulled_bytes", "Bytes pulled.", "replica", "source")
@@ -51,6 +53,7 @@ class Metrics:
         self._computed(replica).inc(report.computed_tokens)
         self._preemptions.inc(report.preemptions)
         self._encoded.inc(len(report.encoded))
+        self._prompts.inc(report.encoded_prompts)
         for pull in report.pulls:
             self._bytes(replica, pull.source).inc(pull.size)
             self._seconds(replica, pull.source).inc(pull.seconds)
@@ -61,9 +64,11 @@ class Metrics:
                 self._hits("peer").inc(output.pulled_tokens - output.disk_tokens)
                 self._hits(DISK).inc(output.disk_tokens)
 
-    def note_output(self, record: Record, tokens: int) -> None:
-        self._generated.inc(tokens)
-        if record.last_output is None:
+    def note_output(self, record: Record, output: Output) -> None:
+        self._generated.inc(len(output.tokens))
+        if output.picture:
+            self._pictures.inc()
+        elif record.last_output is None:
             self._first_token.observe(time.monotonic() - record.created)
             self._prompt.inc(len(record.prompt.tokens))
             self._cached.inc(record.cached_tokens)

@@ -46,7 +46,7 @@ class Placer:
         keys, length = chain.keys, len(chain.tokens)
         scores_prompt = record.sampling.prompt_logprobs is not None and not record.output
         pools_prompt = record.sampling.reading and record.sampling.reading.every_row
-        limit = 0 if scores_prompt or pools_prompt else (length - 1) // BLOCK_TOKENS
+        limit = 0 if scores_prompt or pools_prompt else max(0, length - 1) // BLOCK_TOKENS
         stored, point = self._look_up(keys, limit, may_follow=not record.is_suspect)
         final_length = length + min(record.sampling.max_tokens, _EXPECTED_OUTPUT_TOKENS)
         new_blocks = peak_blocks(self._windows, final_length - point * BLOCK_TOKENS, 0)

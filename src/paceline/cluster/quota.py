@@ -11,7 +11,6 @@ class Quota:
     def __init__(self, limit: int, tenants: Iterable[str]) -> None:
         self._limit = limit
         self._used = dict.fromkeys(tenants, 0)
-        self._kept = max(limit // (2 * len(self._used)), int(limit >= len(self._used)))
 
     def take(self, tenant: str, count: int) -> None:
         others = [used for name, used in self._used.items() if name != tenant]
@@ -23,6 +22,14 @@ class Quota:
             message = "the queue is full; try again shortly"
             raise RequestError(message, status=429, code="rate_limit_exceeded")
         self._used[tenant] += count
+
+    def lower(self, limit: int) -> None:
+        self._limit = min(self._limit, limit)
+
+    @property
+    def _kept(self) -> int:
+        tenants = len(self._used)
+        return max(self._limit // (2 * tenants), int(self._limit >= tenants))
 
     def give_back(self, tenant: str, count: int = 1) -> None:
         self._used[tenant] -= count

@@ -91,6 +91,7 @@ class Replica:
             "last_error": self._last_error,
             "running": status.running,
             "waiting": status.waiting,
+            "assigned": len(life.member.attempts) if life and life.member else 0,
             "blocks_total": life.member.blocks if life and life.member else 0,
             "blocks_in_use": status.blocks_in_use,
         }

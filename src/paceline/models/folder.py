@@ -166,7 +166,11 @@ def weight_files(folder: Path) -> list[Path]:
     if not index.exists():
         named = list(folder.glob("gptq_model*.safetensors"))  # as AutoGPTQ saves it
         return named if len(named) == 1 else [single]
+    return indexed_files(index)
+
+
+def indexed_files(index: Path) -> list[Path]:
     names = read_json(index).get("weight_map")
     if not isinstance(names, dict) or not names:
         raise StartupError(f"{index} has no weight_map")
-    return [folder / name for name in sorted(set(map(str, names.values())))]
+    return [index.parent / name for name in sorted(set(map(str, names.values())))]

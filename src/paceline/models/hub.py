@@ -12,11 +12,20 @@ from paceline.errors import StartupError, one_line
 from paceline.host import available_memory, require_memory
 from paceline.models import peft
 from paceline.models.folder import is_native, read_config, weight_files
+from paceline.models.pipeline_folder import (
+    INDEX,
+    VARIANTS,
+    is_pipeline,
+    read_components,
+    weighty_components,
+)
 from paceline.models.pooling import read_pooling
 from paceline.models.quantization import read_quantization
 
 STREAMED = 1e-9  # as the share of the weights that is held: they only pass through
+_COMPONENT_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.py")
 _SMALL_FILES = [
+    INDEX,
     "config.json",
     "generation_config.json",
     "model.safetensors.index.json",
@@ -108,6 +117,8 @@ def _hub_errors(model: str, revision: str | None) -> Iterator[None]:
 
 
 def _require_servable(folder: Path, name: str | None, check: Callable[[Path], None]) -> None:
+    if is_pipeline(folder):
+        return check(folder)
     config = read_config(folder, name)
     if read_quantization(folder) and not is_native(config["model_type"]):
         raise StartupError(
@@ -120,15 +131,39 @@ def _require_servable(folder: Path, name: str | None, check: Callable[[Path], No
 def _download(name: str, revision: str | None, held: float, check: Callable[[Path], None]) -> Path:
     with disable_progress_bars():
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
+        if is_pipeline(folder):
+            small = [f"{part}/{it}" for part in read_components(folder) for it in _COMPONENT_FILES]
+            snapshot_download(name, revision=folder.name, allow_patterns=small)
     _require_servable(folder, name, check)
-    files = weight_files(folder)
-    if held and not all(path.exists() for path in files):
-        commit, names = folder.name, [str(path.relative_to(folder)) for path in files]
-        with disable_progress_bars():
-            listed = snapshot_download(name, revision=commit, allow_patterns=names, dry_run=True)
-        if not listed:
-            raise StartupError(f"{name} has no weights in the safetensors format")
-        size = sum(file.file_size or 0 for file in listed)
-        require_memory(int(size * held), "the model's weights", available_memory())
-        snapshot_download(name, revision=commit, allow_patterns=names)
+    lacking = [
+        forms
+        for forms in _weight_forms(folder)
+        if not any(all(map(Path.exists, files)) for files in forms)
+    ]
+    if held and lacking:
+        _download_weights(name, folder, lacking, held)
     return folder
+
+
+def _weight_forms(folder: Path) -> list[list[list[Path]]]:
+    """For each part of the model, the sets of files that would do, best first."""
+    if not is_pipeline(folder):
+        return [[weight_files(folder)]]
+    return [list(map(it.weight_files, VARIANTS)) for it in weighty_components(folder).values()]
+
+
+def _download_weights(name: str, folder: Path, parts: list[list[list[Path]]], held: float) -> None:
+    commit, wanted = folder.name, list[str]()
+    with disable_progress_bars():
+        listed = snapshot_download(
+            name, revision=commit, allow_patterns="*.safetensors", dry_run=True
+        )
+    sizes = {folder / it.filename: it.file_size or 0 for it in listed}
+    size = 0
+    for forms in parts:
+        if not (files := next((it for it in forms if sizes.keys() >= set(it)), None)):
+            raise StartupError(f"{name} has no weights in the safetensors format")
+        wanted += [str(path.relative_to(folder)) for path in files]
+        size += sum(sizes[path] for path in files)
+    require_memory(int(size * held), "the model's weights", available_memory())
+    snapshot_download(name, revision=commit, allow_patterns=wanted)

@@ -14,14 +14,12 @@ from paceline.engine.stage import Stage
 from paceline.protocol import Copied, Copy, Forget, SetAdapter, Step, ToFollower
 from paceline.replica.copier import Copier
 from paceline.replica.worker import IDLE_SECONDS
-from paceline.sockets import set_patience
 
 Work: TypeAlias = Callable[[], object]
 
 
 class Follower:
     def __init__(self, leader: socket.socket, stage: Stage, copier: Copier) -> None:
-        set_patience(leader, 0)
         self._leader, self._stage, self._copier = Channel(leader, ToFollower), stage, copier
         self._work: SimpleQueue[Work | None] = SimpleQueue()  # None when no more will come
         self.leader_gone = threading.Event()

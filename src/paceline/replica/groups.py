@@ -7,6 +7,7 @@ from typing import Any, cast
 import psutil
 from torch import distributed
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
+from torch.distributed.device_mesh import DeviceMesh
 
 from paceline.errors import one_line
 from paceline.kernels.device import Cuda, Device
@@ -27,11 +28,7 @@ class Groups:
         """It binds only our host's address."""
         store, library = PrefixStore(name, self._store), cast(Any, distributed)
         if self._is_nccl:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={_interface_of(self._host)}")
-            # Its monitor would poll the store from a thread of its own.
-            os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = os.environ["TORCH_NCCL_PROPAGATE_ERROR"] = (
-                "0"
-            )
+            self._confine_nccl()
             kind, options = library.ProcessGroupNCCL, library.ProcessGroupNCCL.Options()
             options._timeout = FOR_EVER
         else:
@@ -42,6 +39,21 @@ class Groups:
             return kind(store, rank, size, options)
         except RuntimeError as error:
             raise ConnectionError(one_line(error)) from error
+
+    def mesh(self, rank: int, size: int) -> DeviceMesh | None:
+        """For PyTorch's tensor parallelism, which needs the default group. None for one rank."""
+        if size == 1:
+            return None
+        os.environ["GLOO_SOCKET_IFNAME"] = _interface_of(self._host)
+        self._confine_nccl()
+        back_end, kind = ("nccl", "cuda") if self._is_nccl else ("gloo", "cpu")
+        distributed.init_process_group(back_end, None, FOR_EVER, size, rank, self._store)
+        return DeviceMesh.from_group(cast(Any, distributed.group.WORLD), kind)
+
+    def _confine_nccl(self) -> None:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={_interface_of(self._host)}")
+        # Its monitor would poll the store from a thread of its own.
+        os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = os.environ["TORCH_NCCL_PROPAGATE_ERROR"] = "0"
 
 
 def _interface_of(host: str) -> str:

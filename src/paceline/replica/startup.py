@@ -1,6 +1,7 @@
 """Loads a rank's share of the model, joins it to the others, and sets it to work."""
 
 import gc
+import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -16,8 +17,8 @@ from paceline.errors import StartupError, one_line
 from paceline.kernels.device import Device, open_device
 from paceline.kv.holder import Holder
 from paceline.kv.nixl_port import NixlPort
+from paceline.models.pipeline_folder import is_pipeline, require_loadable
 from paceline.protocol import (
-    Address,
     EngineOptions,
     Facts,
     Heartbeat,
@@ -34,20 +35,29 @@ from paceline.replica.groups import Groups
 from paceline.replica.keeper import FLUSH_SECONDS
 from paceline.replica.link import GatewayLink
 from paceline.replica.relay import GroupRelay
+from paceline.replica.star import JOIN_SECONDS, join_star
 from paceline.replica.team import Team
 from paceline.replica.worker import Worker
 from paceline.sockets import Listener, connect
 
 _PROGRESS_SECONDS = 0.1
-_JOIN_SECONDS = 10
 
 
 def run(link: GatewayLink, weights_file: BinaryIO, exchange_file: BinaryIO) -> NoReturn:
     order = link.inbox.get()
     assert isinstance(order, Load)
-    board = Board(link, order.options.rank, order.options.shape.ranks)
+    options = order.options
+    board = Board(link, options.rank, options.shape.ranks)
     try:
-        stage, facts = _load(link, board, order, weights_file, exchange_file)
+        device = open_device(options.device, options.budget.seat if options.budget else 0)
+        if device and options.shape.ranks > 1:
+            _require_own_devices(device, options)
+        if is_pipeline(Path(order.folder)):
+            require_loadable(Path(order.folder), options.trust_remote_code, options.shape.tp)
+            from paceline.replica.painting_startup import run_painting  # which needs the extra
+
+            run_painting(link, board, order, device)
+        stage, facts = _load(link, board, order, device, weights_file, exchange_file)
         if order.network.nixl:
             stage.store.nixl = NixlPort(stage.store, order.network.host)
     except StartupError as error:
@@ -59,21 +69,24 @@ def run(link: GatewayLink, weights_file: BinaryIO, exchange_file: BinaryIO) -> N
     holdings: dict[Part, Holding] = {}
     for holding in board.gather("holding", holder.holding):
         holdings.setdefault(holding.part, holding)
-    if order.options.rank:
-        _follow(link, board, order, stage, copier)
+    star = join_star(board, order.network, options.rank, options.shape.ranks)
+    if options.rank:
+        _follow(link, star[0], order, stage, copier)
     engine = Engine(stage, facts, order.options)
     holder.locate = engine.scheduler.pool.locate
-    _lead(link, board, order, engine, copier, tuple(holdings.values()))
+    _lead(link, star, order, engine, copier, tuple(holdings.values()))
 
 
 def _load(
-    link: GatewayLink, board: Board, order: Load, weights_file: BinaryIO, exchange_file: BinaryIO
+    link: GatewayLink,
+    board: Board,
+    order: Load,
+    device: Device | None,
+    weights_file: BinaryIO,
+    exchange_file: BinaryIO,
 ) -> tuple[Stage, Facts]:
     options, hosts = order.options, board.gather("host", order.network.host)
     shape, rank = options.shape, options.rank
-    device = open_device(options.device, options.budget.seat if options.budget else 0)
-    if device and shape.ranks > 1:
-        _require_own_devices(device, options)
     if len(set(hosts)) > 1:
         _require_paths(board, order.network)
     groups = Groups(board, order.network.host, device)
@@ -112,7 +125,7 @@ def _require_paths(board: Board, network: Network) -> None:
     listener = Listener(network, lambda connection: None)
     for address in {it.host: it for it in board.gather("probe", listener.address)}.values():
         try:
-            connect(address, network, _JOIN_SECONDS).close()
+            connect(address, network, JOIN_SECONDS).close()
         except OSError as error:
             raise StartupError(
                 f"{network.host} can't reach {address.host}: hosts need all TCP ports open to "
@@ -124,7 +137,7 @@ def _require_paths(board: Board, network: Network) -> None:
 
 def _lead(
     link: GatewayLink,
-    board: Board,
+    followers: list[socket.socket],
     order: Load,
     engine: Engine,
     copier: Copier,
@@ -133,9 +146,7 @@ def _lead(
     def on_lost() -> None:
         link.fail("a link between its ranks broke")
 
-    team = Team(order.options.shape.ranks - 1, order.network, copier, on_lost)
-    board.post("leader", msgspec.msgpack.encode(team.address))
-    team.assemble()
+    team = Team(followers, copier, on_lost)
     engine.on_step = team.tell
     try:
         engine.warm_up()
@@ -145,9 +156,10 @@ def _lead(
     Worker(link, engine, team, holdings, order).run()
 
 
-def _follow(link: GatewayLink, board: Board, order: Load, stage: Stage, copier: Copier) -> NoReturn:
-    address = msgspec.msgpack.decode(board.read("leader"), type=Address)
-    follower = Follower(connect(address, order.network, _JOIN_SECONDS), stage, copier)
+def _follow(
+    link: GatewayLink, leader: socket.socket, order: Load, stage: Stage, copier: Copier
+) -> NoReturn:
+    follower = Follower(leader, stage, copier)
     link.pulse = lambda: Heartbeat(stage.progress())
     if order.disk:  # rank 0 may still want our part of the last blocks
         link.before_exit = lambda: follower.leader_gone.wait(FLUSH_SECONDS)

@@ -2,33 +2,25 @@
 
 import itertools
 import socket
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from queue import SimpleQueue
 
 from paceline.channel import Channel
-from paceline.protocol import Copied, Copy, Forget, Message, Move, Network, Peer
+from paceline.protocol import Copied, Copy, Forget, Message, Move, Peer
 from paceline.replica.copier import Copier
-from paceline.sockets import Listener, set_patience
 
 
 class Team:
-    """Its links are plain sockets with no deadlines, so a replica can idle for ever."""
-
     def __init__(
-        self, followers: int, network: Network, copier: Copier, on_lost: Callable[[], object]
+        self, followers: list[socket.socket], copier: Copier, on_lost: Callable[[], object]
     ) -> None:
-        self._size, self._copier, self._on_lost = followers, copier, on_lost
-        self._joined: SimpleQueue[Channel] = SimpleQueue()
-        self._followers: list[Channel] = []
+        self._copier, self._on_lost = copier, on_lost
+        self._followers = [Channel(it, Copied) for it in followers]
         self._answers: dict[tuple[Channel, int], Future[list[bool]]] = {}
         self._ids = itertools.count()
-        self._listener = Listener(network, self._attend)
-        self.address = self._listener.address
-
-    def assemble(self) -> None:
-        self._followers = [self._joined.get() for _ in range(self._size)]
-        self._listener.close()
+        for follower in self._followers:
+            threading.Thread(target=self._attend, args=[follower], daemon=True).start()
 
     def tell(self, message: Message) -> None:
         for follower in self._followers:
@@ -48,9 +40,7 @@ class Team:
         self.tell(Forget(peer))
         self._copier.forget(peer)
 
-    def _attend(self, connection: socket.socket) -> None:
-        set_patience(connection, 0)
-        self._joined.put(follower := Channel(connection, Copied))
+    def _attend(self, follower: Channel) -> None:
         try:
             while True:
                 copied = follower.receive()

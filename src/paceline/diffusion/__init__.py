@@ -1,0 +1,1 @@
+"""The image engine: diffusers' pipelines, batched, cached and divided among ranks."""

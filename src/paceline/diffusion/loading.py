@@ -1,0 +1,113 @@
+"""Loads one rank's share of a pipeline, within the memory that is there."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+import transformers
+from torch.distributed.device_mesh import DeviceMesh
+
+from paceline import __version__
+from paceline.diffusion.plans import shard
+from paceline.errors import StartupError
+from paceline.host import PROCESS_BYTES, available_memory, format_size, require_memory
+from paceline.kernels.device import Device
+from paceline.kv.keys import digest
+from paceline.models.folder import library_folder
+from paceline.models.pipeline_folder import read_components, weighty_components
+from paceline.models.stored import FLOATS, StoredTensor, list_tensors
+from paceline.protocol import Budget, EngineOptions
+
+DENOISERS = ("transformer", "unet")
+_TEXT_PARTS = ("text_encoder", "tokenizer")
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, options: EngineOptions) -> None:
+        self._folder, self._options = folder, options
+        components = weighty_components(folder)
+        self._variant = next(filter(None, (it.variant for it in components.values())), None)
+        self._tensors: dict[str, list[StoredTensor]] = {
+            name: [
+                tensor
+                for path in it.weight_files(it.variant)
+                for tensor in list_tensors(path, lambda size: None)
+            ]
+            for name, it in components.items()
+        }
+        main = [it for it in DENOISERS if it in components] or components
+        tensors = [it for name in main for it in self._tensors[name]]
+        if not (floats := [it for it in tensors if it.stored_as in FLOATS]):
+            raise StartupError(f"{folder} holds no tensors in bf16, fp16 or fp32")
+        self._saved = max(floats, key=lambda it: math.prod(it.shape)).dtype
+        self.dtype = self._saved if options.dtype == "auto" else getattr(torch, options.dtype)
+
+    @property
+    def identity(self) -> bytes:
+        shapes = {name: [(it.name, it.shape) for it in own] for name, own in self._tensors.items()}
+        return digest(shapes, str(self.dtype), __version__, diffusers.__version__)
+
+    def size(self, prefix: str | tuple[str, ...] = "") -> int:
+        """In memory, of the components whose names begin so."""
+        parts = (own for name, own in self._tensors.items() if name.startswith(prefix))
+        return self.dtype.itemsize * sum(math.prod(it.shape) for own in parts for it in own)
+
+    def require_room(self, device: Device | None) -> None:
+        options, tp = self._options, self._options.shape.tp
+        budget = options.budget or Budget(available_memory())
+        text, divided = self.size(_TEXT_PARTS), self.size("transformer") * (tp > 1)
+        everywhere = self.size() - text - divided
+        if not device:
+            replicas = int(budget.caches * (text + divided + tp * everywhere))
+            size = replicas + budget.processes * PROCESS_BYTES
+            return require_memory(size, "the model's weights and processes", budget.memory)
+        own, free = everywhere + divided // tp + text * (not options.rank), device.memory()[0]
+        if own > free:
+            raise StartupError(
+                f"not enough memory on {device.name}: a rank's weights need {format_size(own)}, "
+                f"and {format_size(free)} is free"
+            )
+
+    def load(self, place: torch.device, mesh: DeviceMesh | None, meet: Callable[[], object]) -> Any:
+        for library in (diffusers, transformers):
+            library.utils.logging.set_verbosity_error()  # their warnings quote prompts
+            library.utils.logging.disable_progress_bar()
+        options = self._options
+        left_out = [
+            name
+            for name in read_components(self._folder)
+            if options.rank and name.startswith(_TEXT_PARTS)
+        ]
+        patterns = ["model_index.json", "*.py", "[!.]*/[!.]*.*"]
+        with library_folder(self._folder, patterns, "the pipeline can't be loaded") as folder:
+            pipeline = diffusers.DiffusionPipeline.from_pretrained(
+                folder,
+                # As it is saved, a transformer is only mapped until it has been divided.
+                dtype={"default": self.dtype} | ({"transformer": self._saved} if mesh else {}),
+                variant=self._variant,
+                use_safetensors=True,
+                local_files_only=True,
+                trust_remote_code=options.trust_remote_code,
+                **dict.fromkeys(left_out),
+            )
+        if mesh:
+            shard(pipeline.transformer.requires_grad_(False), mesh, meet)
+            pipeline.transformer.to(self.dtype)
+        pipeline.to(place, silence_dtype_warnings=True)
+        for part in pipeline.components.values():
+            if isinstance(part, torch.nn.Module):
+                _let_go_of_files(part)
+        if hasattr(getattr(pipeline, "vae", None), "use_slicing"):
+            pipeline.vae.use_slicing = True  # or a batch would multiply its large activations
+        return pipeline
+
+
+def _let_go_of_files(module: torch.nn.Module) -> None:
+    """Mapped weights would change with their file, and keep all of it in the process."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        own = getattr(tensor, "_local_tensor", tensor)
+        if own.is_cpu and not own.untyped_storage().resizable():
+            own.data = own.data.clone()
