@@ -36,6 +36,16 @@ _SHAPES = {
 _prompts = (f"picture number {it} of a lighthouse" for it in itertools.count())
 
 
+def save_random(folder, family):
+    torch.manual_seed(0)
+    pipeline = tiny_pipelines.FAMILIES[family](**_SHAPES[family])
+    # Random weights on the timestep's fast frequencies would leave no two steps alike.
+    weight = pipeline.transformer.time_text_embed.timestep_embedder.linear_1.weight.data
+    weight.unflatten(1, (2, -1))[..., :96] = 0
+    pipeline.save_pretrained(folder)
+    return folder
+
+
 def timed(work):
     time.sleep(0.5)
     started = time.perf_counter()
@@ -118,5 +128,4 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     diffusers.utils.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as scratch:
-        family = arguments.family
-        main(arguments.folder or tiny_pipelines.save(scratch, family, **_SHAPES[family]), arguments)
+        main(arguments.folder or save_random(scratch, arguments.family), arguments)

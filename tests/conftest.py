@@ -1,3 +1,6 @@
+import os
+import tempfile
+
 import gpus  # noqa: F401 (it must come before any library that imports Triton)
 import pytest
 import tiny
@@ -7,6 +10,7 @@ from servers import Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ["XDG_STATE_HOME"] = (_state := tempfile.TemporaryDirectory()).name
 torch.set_num_threads(1)  # as in a replica
 
 

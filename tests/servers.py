@@ -41,25 +41,19 @@ def is_gone(pid):
 
 
 def command(model, *flags):
-    return [
-        sys.executable,
-        "-m",
-        "paceline",
-        "serve",
-        str(model),
-        "--device",
-        "cpu",
-        *map(str, flags),
-    ]
+    serve = [sys.executable, "-m", "paceline", "serve", "--device", "cpu"]
+    return [*serve, *map(str, [model, *flags] if model else flags)]
 
 
 class Server:
     def __init__(self, model, *flags, key=None, env=None, wait=True, prefix=()):
+        """With no model, it starts empty."""
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
+        flags = (*(["--served-model-name", "m"] if model else []), *flags)
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*prefix, *command(model, "--port", self.port, "--served-model-name", "m", *flags)],
+            [*prefix, *command(model, "--port", self.port, *flags)],
             stderr=self._log,
             env=os.environ | (env or {}),
         )
@@ -93,6 +87,17 @@ class Server:
 
     def replicas(self):
         return self.http.get("/v1/cluster").json()["replicas"]
+
+    def states(self):
+        return {it["id"]: it["state"] for it in self.http.get("/v1/cluster").json()["models"]}
+
+    def launch(self, model, name, **fields):
+        body = {"model": str(model), "served_model_name": name} | fields
+        return self.http.post("/v1/models", json=body)
+
+    def cli(self, *arguments, **options):
+        line = [sys.executable, "-m", "paceline", *map(str, arguments), "--url", self.url]
+        return subprocess.run(line, capture_output=True, text=True, timeout=120, **options)
 
     def wait_until_idle(self):
         wait_until(lambda: not any(it["blocks_in_use"] or it["waiting"] for it in self.replicas()))

@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 
 from paceline import host
+from paceline.cluster.cores import divide_cores
 from paceline.cluster.launchers import hosts, local
 from paceline.cluster.layout import Layout
 from paceline.errors import StartupError
@@ -69,13 +70,13 @@ def test_memory_follows_the_containers_limit(version, folder, limit, used, prefi
     [(2, [1, 1], [1, 1]), (7, [1, 1, 1], [3, 2, 2]), (1, [1, 1], [1, 1]), (7, [2, 1], [2, 3])],
 )
 def test_ranks_divide_the_cores(cores, ranks, threads):
-    assert local.divide_cores(cores, [Shape(tp) for tp in ranks]) == threads
+    assert divide_cores(cores, [Shape(tp) for tp in ranks]) == threads
 
 
 def test_too_many_ranks_are_refused_before_any_starts(monkeypatch):
     monkeypatch.setattr(local, "available_memory", lambda: 4 * GIB)
     with pytest.raises(StartupError, match="not enough memory"):
-        local.LocalLauncher(Layout((("both", Shape(2, 2)),) * 4))
+        local.LocalLauncher(Layout(), local.Machine()).add(dict.fromkeys(range(4), Shape(2, 2)))
 
 
 @pytest.mark.parametrize(

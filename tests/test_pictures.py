@@ -331,7 +331,7 @@ def test_ranks_idle_past_every_deadline_at_no_cost(servers):
 
 def paint(folder, options=EngineOptions(), seed=7, texts=None, **settings):  # noqa: B008
     checkpoint, lockstep = Checkpoint(folder, options), Lockstep(0, [])
-    pipeline = checkpoint.load(torch.device("cpu"), None, lockstep.meet)
+    pipeline = checkpoint.load(torch.device("cpu"), None)
     studio = Studio(pipeline, lockstep, checkpoint.dtype, options.step_cache)
     settings = {"width": 48, "height": 32} | STEPS | settings
     painting = Painting("generate", settings, {"prompt": "an owl"} | (texts or {}))

@@ -61,6 +61,18 @@ def test_each_rank_takes_a_gpu(ray, random_model):
         assert server.complete([5, 6], max_tokens=2, ignore_eos=True)["usage"]["total_tokens"] == 4
 
 
+def test_models_are_launched_scaled_and_stopped_on_the_cluster(ray, random_model):
+    flags = "--ray-address", "auto"
+    with ray.head.entered(), Cluster(None, *flags, prefix=ray.head.prefix, env=ray.env) as server:
+        assert server.launch(random_model, "m", threads=2).status_code == 200
+        assert server.http.post("/v1/models/m/scale", json={"replicas": 2}).status_code == 200
+        assert len({it["hosts"][0] for it in server.replicas()}) == 2
+        assert server.complete([5, 6], max_tokens=2, ignore_eos=True)["usage"]["total_tokens"] == 4
+        pids = [it["pids"][0] for it in server.replicas()]
+        assert server.http.delete("/v1/models/m").status_code == 200
+        assert all(map(is_gone, pids))
+
+
 def test_the_wrong_token_is_refused(ray, random_model):
     assert "token" in refusal(ray, random_model, RAY_AUTH_TOKEN="0" * 64).lower()
 

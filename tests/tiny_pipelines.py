@@ -10,9 +10,9 @@ import transformers
 WIDTH = 32  # of text embeddings
 
 
-def save(folder, family, dtype=torch.float32, **denoiser):
+def save(folder, family, dtype=torch.float32):
     torch.manual_seed(0)
-    pipeline = FAMILIES[family](**denoiser)
+    pipeline = FAMILIES[family]()
     for name, weight in pipeline.components.get(
         "transformer", torch.nn.Module()
     ).named_parameters():

@@ -47,7 +47,9 @@ class Budget(msgspec.Struct, frozen=True):
     processes: int = 1
     models: float = 1  # copies of the weights
     caches: float = 1  # replicas' KV caches
-    seat: int = 0  # among the processes, which take the GPUs in turn
+    seat: int = 0  # among the host's ranks, which take the GPUs in turn
+    first_seat: int = 0  # of these processes
+    cache_share: float = 0.5  # of what the weights leave
 
 
 class EngineOptions(msgspec.Struct, frozen=True):
@@ -235,6 +237,13 @@ class SetAdapter(Message):
     modules: dict[str, Factors]
 
 
+class Tune(Message):
+    """For every rank, while it serves."""
+
+    role: Role
+    threads: int
+
+
 class Fetch(Message):
     """Bring these blocks here and lease them to a request, which will be submitted later."""
 
@@ -313,6 +322,8 @@ class Facts(msgspec.Struct, frozen=True):
     windows: list[int | None] = msgspec.field(default_factory=lambda: [None])  # by layer group
     device: str = "cpu"
     spill_bytes: int = 0
+    shared_bytes: int = 0  # of the host's memory, with the replicas of its shape
+    own_bytes: int = 0  # of the host's memory, once its caches are full
     chunk: int = MAX_CHUNK
     largest_chunk: int = MAX_CHUNK  # for tokens that see each other
     adaptable: dict[str, tuple[int, ...]] = {}  # the shapes of linear layers, by module
@@ -419,7 +430,7 @@ class Vote(Message):
     gift: bytes = b""  # from rank 0
 
 
-ToReplica: TypeAlias = Load | Notice | SetAdapter | Fetch | Submit | Cancel | Forget
+ToReplica: TypeAlias = Load | Notice | Tune | SetAdapter | Fetch | Submit | Cancel | Forget
 FromReplica: TypeAlias = Heartbeat | Notice | Trial | Loading | Failed | Ready | Report
 ToFollower: TypeAlias = Step | SetAdapter | Copy | Forget
 

@@ -1,21 +1,18 @@
 """Who may call the server: keys, and with no key, only this machine's own programs and pages."""
 
 import ipaddress
-import os
-import secrets
-import tempfile
 from collections.abc import Iterable
 from hashlib import sha256
-from pathlib import Path
 from urllib.parse import urlsplit
 
+from fastapi import Depends, Request
 from starlette.datastructures import Headers
 
-from paceline.errors import RequestError, StartupError
+from paceline.errors import RequestError
 
 ANONYMOUS = ""
-_OPEN_PATHS = frozenset({"/health", "/live", "/docs", "/openapi.json"})
-_ADMIN_PATHS = frozenset({"/v1/load_lora_adapter", "/v1/unload_lora_adapter"})
+_OPEN_PATHS = frozenset({"/", "/health", "/live", "/docs", "/openapi.json", "/v1/cluster/auth"})
+PAGE_FILES = "/dashboard/"
 
 
 class Access:
@@ -32,18 +29,23 @@ class Access:
     def tenants(self) -> set[str]:
         return self._tenants or {ANONYMOUS}
 
+    @property
+    def has_keys(self) -> bool:
+        return bool(self._tenants)
+
+    def is_admin(self, tenant: str) -> bool:
+        return not self.has_keys or tenant == self._admin
+
     def identify(self, path: str, headers: Headers) -> str:
         """Return the caller's tenant, or refuse the request."""
         if not self._tenants:
             self._require_local(headers)
             return ANONYMOUS
-        if path in _OPEN_PATHS:
+        if path in _OPEN_PATHS or path.startswith(PAGE_FILES):
             return ANONYMOUS
         scheme, _, key = headers.get("authorization", "").partition(" ")
         for given in (key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
             if (tenant := _tenant(given.strip().encode("latin-1"))) in self._tenants:
-                if path in _ADMIN_PATHS and tenant != self._admin:
-                    raise RequestError("this route needs the key of --admin-key", status=403)
                 return tenant
         message = "a valid API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`"
         raise RequestError(message, status=401, code="invalid_api_key")
@@ -64,29 +66,19 @@ class Access:
             raise RequestError(message, status=403)
 
 
+async def _require_admin(request: Request) -> None:
+    if not request.app.state.access.is_admin(request.scope["tenant"]):
+        raise RequestError("this route needs the key of --admin-key", status=403)
+
+
+ADMIN_ONLY = [Depends(_require_admin)]
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-def stored_key(path: Path) -> str:
-    """The key in an owner-only file, which is made on first use."""
-    try:
-        if not path.exists():
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            descriptor, name = tempfile.mkstemp(dir=path.parent)
-            with os.fdopen(descriptor, "w") as file:
-                file.write(f"pl1-{secrets.token_urlsafe(32)}\n")
-            Path(name).replace(path)
-        path.chmod(0o600)
-        key = path.read_text("utf-8-sig").strip()
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"can't keep an API key in {path}: {error}") from error
-    if not key:
-        raise StartupError(f"{path} is empty: delete it to get a new key")
-    return key
 
 
 def _tenant(key: bytes) -> str:

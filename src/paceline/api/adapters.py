@@ -1,21 +1,23 @@
-"""vLLM's routes for loading and unloading LoRA adapters. The guard asks them for the admin key."""
+"""vLLM's routes for loading and unloading LoRA adapters."""
 
 from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse
-from pydantic import Field
 
-from paceline.api.catalog import Catalog, fetch_adapter
+from paceline.api.access import ADMIN_ONLY
+from paceline.api.hosted import fetch_adapter
 from paceline.api.jobs import find_model
 from paceline.api.schemas import ANY, Body
+from paceline.api.spec import Name, anchored
 from paceline.errors import RequestError, StartupError
 
-router = APIRouter(default_response_class=PlainTextResponse)
+router = APIRouter(default_response_class=PlainTextResponse, dependencies=ADMIN_ONLY)
 
 
 class LoadRequest(Body):
-    lora_name: str
-    lora_path: str = Field(pattern=r"^[^\x00]+$", max_length=4096)
+    lora_name: Name
+    lora_path: Name
     load_inplace: bool = False
+    model: str | None = None
 
 
 class UnloadRequest(Body):
@@ -26,11 +28,12 @@ class UnloadRequest(Body):
 
 @router.post("/v1/load_lora_adapter")
 async def load_adapter(body: LoadRequest, request: Request) -> str:
-    catalog: Catalog = request.app.state.catalog
-    base = find_model(request, None)
+    base, path = find_model(request, body.model).name, anchored(body.lora_path)
     try:
-        adapter = await fetch_adapter(body.lora_path)
-        catalog.add_adapter(base, body.lora_name, adapter, body.load_inplace)
+        adapter = await fetch_adapter(path)
+        request.app.state.catalog.add_adapter(
+            base, body.lora_name, adapter, path, body.load_inplace
+        )
     except (StartupError, OSError) as error:
         raise RequestError(str(error), code="invalid_adapter") from error
     return f"Success: LoRA adapter '{body.lora_name}' added successfully."

@@ -5,11 +5,22 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
 
 from paceline import __version__
-from paceline.api import adapters, embeddings, generate, messages, pictures, responses, status
+from paceline.api import (
+    adapters,
+    dashboard,
+    embeddings,
+    generate,
+    manage,
+    messages,
+    pictures,
+    responses,
+    status,
+)
 from paceline.api.access import Access
 from paceline.api.catalog import Catalog
 from paceline.api.errors import handle_errors
 from paceline.api.guard import Guard
+from paceline.api.journal import Journal
 
 
 def create_app(catalog: Catalog, access: Access, media_domains: frozenset[str]) -> FastAPI:
@@ -22,7 +33,18 @@ def create_app(catalog: Catalog, access: Access, media_domains: frozenset[str]) 
         dependencies=[Depends(HTTPBearer(auto_error=False))],
     )
     app.state.catalog, app.state.media_domains = catalog, media_domains
-    for routes in (generate, responses, messages, embeddings, pictures, adapters, status):
+    app.state.access, app.state.journal = access, Journal()
+    for routes in (
+        generate,
+        responses,
+        messages,
+        embeddings,
+        pictures,
+        adapters,
+        manage,
+        status,
+        dashboard,
+    ):
         app.include_router(routes.router)
     handle_errors(app)
     app.add_middleware(Guard, access=access)
@@ -32,6 +54,6 @@ def create_app(catalog: Catalog, access: Access, media_domains: frozenset[str]) 
             allow_origins=access.allowed_origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["x-paceline-replica", "retry-after"],
+            expose_headers=["x-paceline-replica", "x-request-id", "retry-after"],
         )
     return app

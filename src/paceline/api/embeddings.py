@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field
 from paceline.api.jobs import find_model
 from paceline.api.lanes import off_loop
 from paceline.api.reply import json_response
-from paceline.api.schemas import Body, Prompt, as_prompts
+from paceline.api.schemas import Body, Prompt, as_prompts, with_kwargs
 from paceline.api.served import ServedModel
 from paceline.api.text_reader import Text, TextReader, VectorRequest
 from paceline.api.vector_job import VectorJob
@@ -53,6 +53,11 @@ class RerankRequest(VectorRequest):
     ] = Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)
     top_n: int = Field(0, ge=0)  # 0 is all
     return_documents: bool = True
+    return_len: bool = False
+
+    @classmethod
+    def respelled(cls, body: Json) -> Json:
+        return with_kwargs(body)
 
 
 @router.post("/v1/embeddings")
@@ -102,8 +107,13 @@ async def rerank(body: RerankRequest, request: Request) -> Response:
             | ({"document": {"text": body.documents[index].text}} if body.return_documents else {})
             for index in best
         ]
-        name = secrets.token_hex(12)
-        return {"id": f"rerank-{name}", "model": model.name, "results": results, "usage": usage}
+        head = {"id": f"rerank-{secrets.token_hex(12)}", "model": model.name}
+        meta = {"tokens": {"input_tokens": usage["prompt_tokens"], "output_tokens": 0}}
+        return (
+            head
+            | {"results": results, "usage": usage}
+            | ({"meta": meta} if body.return_len else {})
+        )
 
     return await _run(request, model, prepare, answer)
 

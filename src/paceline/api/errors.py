@@ -48,7 +48,7 @@ def anthropic_error(error: RequestError) -> Json:
 
 def error_response(error: RequestError, scope: Scope) -> Response:
     spell = anthropic_error if scope["path"].startswith("/v1/messages") else openai_error
-    body = json.dumps(spell(error))
+    body = json.dumps(spell(error) | {"detail": str(error)[:_MAX_MESSAGE]})  # Xinference reads that
     return Response(body, error.status, _HEADERS.get(error.status), "application/json")
 
 
@@ -92,6 +92,8 @@ def _explain(problem: dict[str, Any]) -> RequestError:
         return RequestError(
             f"the body is not JSON: {problem['ctx']['error']}, at character {path[0]}"
         )
+    if not path and problem["type"] == "value_error":
+        return RequestError(problem["msg"].removeprefix("Value error, "))
     if not path:
         return RequestError(f"the body must be a JSON object: {problem['msg']}")
     if path[0] == "prompt":  # the rest is a place in its normal form, not in the request

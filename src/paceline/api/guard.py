@@ -1,4 +1,4 @@
-"""The checks that every request passes before its body is read."""
+"""The checks that every request passes before its body is read, and its id."""
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -6,6 +6,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from paceline.api.access import Access
 from paceline.api.errors import error_response
+from paceline.api.journal import Entry, log_end
 from paceline.errors import RequestError
 
 MAX_BODY_BYTES = 16 << 20
@@ -18,6 +19,21 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
+        scope["entry"] = entry = Entry(headers.get("x-request-id", ""))
+
+        async def send_with_id(message: Message) -> None:
+            if "status" in message:
+                entry.status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", entry.id.encode())]
+            await send(message)
+
+        try:
+            await self._admit(scope, headers, receive, send_with_id)
+        finally:
+            if scope["method"] in ("POST", "DELETE"):
+                log_end(scope)
+
+    async def _admit(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
         try:
             scope["tenant"] = self._access.identify(scope["path"], headers)
             if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:

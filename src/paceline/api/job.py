@@ -37,6 +37,7 @@ class BaseJob(ABC, Generic[Part]):
 
     def __init__(self, model: Served, records: list[Record]) -> None:
         self.records, self._dispatcher = records, model.deployment.dispatcher
+        self.model_name = model.name
         self._indexes = {record: index for index, record in enumerate(records)}
         self._unfinished = len(records)
         self._error: RequestError | None = None

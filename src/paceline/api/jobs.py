@@ -34,14 +34,14 @@ _MAX_IMAGE_COPIES_BYTES = 256 << 20
 
 
 def find_model(request: Request, name: str | None, task: str | None = None) -> ServedModel:
-    model = request.app.state.catalog.find(name)
+    model = request.app.state.catalog.find(name, task)
     if not isinstance(model, ServedModel) or (task and model.task != task):
         raise _other_kind(model)
     return model
 
 
 def find_pipeline(request: Request, name: str | None) -> ServedPipeline:
-    if not isinstance(model := request.app.state.catalog.find(name), ServedPipeline):
+    if not isinstance(model := request.app.state.catalog.find(name, "paint"), ServedPipeline):
         raise _other_kind(model)
     return model
 

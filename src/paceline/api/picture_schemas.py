@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
-from paceline.api.schemas import ANY, Body
+from paceline.api.schemas import ANY, Body, with_kwargs
 
 MAX_PICTURES = 10
 MAX_STEPS = 200
@@ -22,7 +22,7 @@ class PictureRequest(Body):
     """Unset fields follow the pipeline's defaults."""
 
     harmless: ClassVar[dict[str, Any]] = {
-        **dict.fromkeys(["user", "safety_identifier", "moderation"], ANY),
+        **dict.fromkeys(["user", "safety_identifier", "moderation", "request_id"], ANY),
         "size": ("auto",),
         "quality": ("auto", "standard"),
         "background": ("auto", "opaque"),
@@ -45,6 +45,10 @@ class PictureRequest(Body):
     output_format: Literal["png", "jpeg", "webp"] = "png"
     output_compression: int = Field(100, ge=0, le=100)
     stream: bool = False
+
+    @classmethod
+    def respelled(cls, body: dict[str, Any]) -> dict[str, Any]:
+        return with_kwargs(body)
 
 
 class EditRequest(PictureRequest):

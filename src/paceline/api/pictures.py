@@ -16,7 +16,8 @@ from paceline.api.reply import Reply
 from paceline.errors import RequestError, one_line
 from paceline.models.vision.pixels import read_pixels, read_upright
 
-_FILES = {"image": "image", "image[]": "image", "mask": "mask"}
+_FILES = dict.fromkeys(["image", "image[]", "images", "images[]"], "image")
+_FILES |= dict.fromkeys(["mask", "mask_image"], "mask")
 _MAX_FIELDS = 64
 
 router = APIRouter()
@@ -28,6 +29,8 @@ async def generate(body: PictureRequest, request: Request) -> Response:
 
 
 @router.post("/v1/images/edits")
+@router.post("/v1/images/variations", include_in_schema=False)  # as Xinference has them
+@router.post("/v1/images/inpainting", include_in_schema=False)
 async def edit(request: Request) -> Response:
     """A multipart form: `image`, any `mask`, `strength`, and the fields of a generation."""
     fields, files = {}, {}

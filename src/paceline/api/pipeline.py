@@ -19,6 +19,7 @@ _ROUTES: dict[Mode, str] = {
     "edit": "edit pictures without a mask",
     "inpaint": "edit pictures with a mask",
 }
+_ABILITIES = {"generate": "text2image", "edit": "image2image", "inpaint": "inpainting"}
 _SETTINGS = {"num_inference_steps", "guidance_scale", "true_cfg_scale", "strength"}
 
 
@@ -27,6 +28,7 @@ class ServedPipeline(Served):
         super().__init__(deployment, "paint")
         assert deployment.facts.easel
         self.easel = deployment.facts.easel
+        self.abilities = [_ABILITIES[it] for it in self.easel.modes]
         deployment.quota.lower(_MAX_QUEUED)
 
     def painting(self, body: PictureRequest, sources: dict[str, Image.Image]) -> Painting:

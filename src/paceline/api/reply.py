@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from paceline.api.errors import hung_up
 from paceline.api.job import BaseJob, Part
+from paceline.api.journal import track
 from paceline.chat.tool_formats import Json
 from paceline.errors import RequestError
 
@@ -48,6 +49,7 @@ class Reply(Response, Generic[Part]):
             self._job.abort(hung_up())
 
         self._job.start()
+        track(scope, self._job.model_name, self._job.records)
         # The body has been read, so the only message left to come is the disconnection.
         hang_up = asyncio.ensure_future(receive())
         hang_up.add_done_callback(abort)

@@ -56,11 +56,18 @@ def _well_formed(value: Json) -> Json:
     return value
 
 
-def _parsed(value: object) -> object:
+def parsed(value: object) -> object:
     try:
         return msgspec.json.decode(value) if isinstance(value, str) else value
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ValueError(f"it is not JSON: {error}") from error
+
+
+def with_kwargs(body: dict[str, Any]) -> dict[str, Any]:
+    """Xinference's client packs further fields into `kwargs`, as JSON."""
+    if not isinstance(more := parsed(body.get("kwargs") or {}), dict):
+        raise ValueError("kwargs is no JSON object")
+    return {name: it for name, it in body.items() if name != "kwargs"} | more
 
 
 JsonObject = Annotated[Json, AfterValidator(_well_formed)]
@@ -78,6 +85,12 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, str_max_length=1 << 30)
     # Fields that change nothing, or nothing while they have one of these values.
     harmless: ClassVar[dict[str, Any]] = {}
+    most_extras: ClassVar[int] = 0  # unknown fields that it keeps
+
+    @classmethod
+    def respelled(cls, body: dict[str, Any]) -> dict[str, Any]:
+        """With other clients' spellings turned into its own."""
+        return body
 
     @model_validator(mode="before")
     @classmethod
@@ -85,11 +98,11 @@ class Body(BaseModel):
         if not isinstance(body, dict):
             return body
         kept = {}
-        for name, value in body.items():
+        for name, value in cls.respelled(body).items():
             values = cls.harmless.get(name, ())
             if value is not None and values is not ANY and value not in values:
                 kept[name] = value
-                if len(kept) > len(cls.model_fields):
+                if len(kept) > len(cls.model_fields) + cls.most_extras:
                     break  # one of them is unknown, and one error is enough
         return kept
 
@@ -126,7 +139,7 @@ class StructuredOutputs(Body):
     }
 
     json_: Annotated[
-        JsonObject | None, BeforeValidator(_parsed, json_schema_input_type=Json | str)
+        JsonObject | None, BeforeValidator(parsed, json_schema_input_type=Json | str)
     ] = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = Field(None, max_length=MAX_PATTERN_LENGTH)
@@ -148,7 +161,7 @@ class Generation(Body):
         **dict.fromkeys(["prompt_cache_key", "prompt_cache_retention", "prediction"], ANY),
         "response_format": ({"type": "text"},),
         "structured_outputs": ({},),
-        "prompt_cache_options": ANY,
+        **dict.fromkeys(["prompt_cache_options", "request_id", "stream_interval"], ANY),
         "modalities": (["text"],),
         "best_of": (1,),
         "suffix": ("",),
@@ -184,6 +197,12 @@ class Generation(Body):
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+
+    @classmethod
+    def respelled(cls, body: dict[str, Any]) -> dict[str, Any]:
+        """Xinference names an adapter apart from its model."""
+        adapter = body.get("lora_name")
+        return body | {"model": adapter, "lora_name": None} if adapter else body
 
 
 class CompletionRequest(Generation):

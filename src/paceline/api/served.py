@@ -79,6 +79,7 @@ class Served:
         self.name, self.deployment, self.created = deployment.name, deployment, int(time.time())
         self.task, self.context = task, deployment.facts.max_model_len
         self.adapter: Adapter | None = None
+        self.abilities = [task]  # in Xinference's words
 
 
 class ServedModel(Served):
@@ -87,6 +88,8 @@ class ServedModel(Served):
         self.tokenizer, self.template, self._text = text.tokenizer, text.template, text
         self.grammars, self.images = GrammarChecker(text.lexicon), text.images
         self.pooling, self.plain_texts = text.pooling, text.plain_texts
+        if self.task == "generate":
+            self.abilities += ["chat"] * text.template.exists + ["vision"] * bool(text.images)
         self.vocabulary = deployment.facts.vocabulary
         self.end_tokens = [token for token in text.lexicon.end_tokens if token < self.vocabulary]
 

@@ -5,8 +5,14 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from paceline.api.catalog import Catalog
+from paceline.api.hosted import Hosted
 from paceline.api.served import Served
+from paceline.cluster.deployment import Deployment
+from paceline.cluster.metrics import AllMetrics
 from paceline.errors import RequestError
+
+_TYPES = {"generate": "LLM", "embed": "embedding", "rerank": "rerank", "paint": "image"}
 
 router = APIRouter()
 
@@ -19,39 +25,99 @@ async def live() -> dict[str, str]:
 
 @router.get("/health")
 async def health(request: Request) -> dict[str, str]:
-    """200 while the model can answer."""
-    if not request.app.state.catalog.find(None).deployment.can_answer:
+    """200 while the model that was given to `serve` can answer, or if there is none."""
+    catalog: Catalog = request.app.state.catalog
+    if catalog.first and not catalog.find(catalog.first.name).deployment.can_answer:
         raise RequestError("every replica is restarting; requests will wait", status=503)
     return {"status": "ok"}
 
 
 @router.get("/v1/models")
 async def models(request: Request) -> dict[str, Any]:
-    return {"object": "list", "data": list(map(_describe, request.app.state.catalog.listed()))}
+    """Those that can answer."""
+    catalog: Catalog = request.app.state.catalog
+    if catalog.first and not catalog.first.starting.done():
+        catalog.find(catalog.first.name)  # scripts wait on this route, as they do for vLLM
+    return {"object": "list", "data": [_describe(catalog, it) for it in catalog.listed()]}
+
+
+@router.get("/v1/models/{name:path}/progress")
+async def progress(name: str, request: Request) -> dict[str, Any]:
+    catalog: Catalog = request.app.state.catalog
+    if name not in catalog.models and name in catalog.failures:
+        raise RequestError(catalog.failures[name], code="launch_failed")
+    return _standing(catalog.hosted(name))
 
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, request: Request) -> dict[str, Any]:
-    return _describe(request.app.state.catalog.find(name))
+    catalog: Catalog = request.app.state.catalog
+    return _describe(catalog, catalog.find(name))
 
 
 @router.get("/v1/cluster")
 async def cluster(request: Request) -> dict[str, Any]:
-    return {"replicas": request.app.state.catalog.deployment.describe_replicas()}
+    return {
+        "replicas": [it for own in _deployments(request) for it in own.describe_replicas()],
+        "models": list(map(_standing, request.app.state.catalog.models.values())),
+    }
+
+
+@router.get("/v1/cluster/auth")
+async def auth(request: Request) -> dict[str, bool]:
+    """Whether a key is needed."""
+    return {"auth": request.app.state.access.has_keys}
+
+
+@router.get("/v1/cluster/requests")
+async def requests(request: Request) -> dict[str, Any]:
+    """The latest, without their text: the caller's own or, for the admin, everyone's."""
+    state, tenant = request.app.state, request.scope["tenant"]
+    is_admin = state.access.is_admin(tenant)
+    return {"requests": state.journal.recent(None if is_admin else tenant), "admin": is_admin}
 
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    registry = request.app.state.catalog.deployment.metrics.registry
-    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+    merged = AllMetrics([it.metrics for it in _deployments(request)])
+    return Response(generate_latest(merged), media_type=CONTENT_TYPE_LATEST)
 
 
-def _describe(served: Served) -> dict[str, Any]:
+def _deployments(request: Request) -> list[Deployment]:
+    return [it.deployment for it in request.app.state.catalog.models.values() if it.deployment]
+
+
+def _standing(hosted: Hosted) -> dict[str, Any]:
+    served, total = hosted.served.get(hosted.name), hosted.total_bytes
+    return {
+        "id": hosted.name,
+        "model_type": served and _TYPES[served.task],
+        "state": hosted.state,
+        # Pollers take 1 to mean that it is ready.
+        "progress": min(0.99, hosted.done_bytes / total)
+        if total
+        else float(hosted.state == "ready"),
+        "done_bytes": hosted.done_bytes,
+        "total_bytes": total,
+        "error": hosted.error,
+    }
+
+
+def _describe(catalog: Catalog, served: Served) -> dict[str, Any]:
+    spec = catalog.hosted(served.deployment.name).spec
     return {
         "id": served.name,
         "object": "model",
         "created": served.created,
         "owned_by": "paceline",
         "max_model_len": served.context or None,
-        "parent": served.deployment.name if served.adapter else None,
+        "parent": spec.name if served.adapter else None,
+        # As Xinference has them.
+        "model_name": spec.model,
+        "model_type": _TYPES[served.task],
+        "model_ability": served.abilities,
+        "context_length": served.context or None,
+        "quantization": spec.quantization or "none",
+        "revision": spec.revision,
+        "replica": len(served.deployment.replicas),
     }

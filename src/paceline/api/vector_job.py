@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fastapi import Request
 
 from paceline.api.errors import hung_up
+from paceline.api.journal import track
 from paceline.api.served import ServedModel
 from paceline.cluster.record import Record, TokenChain
 from paceline.errors import RequestError
@@ -31,8 +32,9 @@ class VectorJob:
         hang_up.add_done_callback(lambda _: self.abort(hung_up()))
         try:
             self._send_next()
+            track(request.scope, self._deployment.name, self.records)
             with contextlib.suppress(RequestError):  # a queue with little room only slows it down
-                for _ in range(_AT_ONCE * self._deployment.replica_count - 1):
+                for _ in range(_AT_ONCE * len(self._deployment.replicas) - 1):
                     self._send_next()
             if error := await self._ended:
                 raise error

@@ -60,6 +60,13 @@ class GrammarChecker:
             if len(self._passed) > _REMEMBERED:
                 del self._passed[next(iter(self._passed))]
 
+    def close(self) -> None:
+        with self._lock:
+            if self._process:
+                self._socket.close()
+                self._process.kill()
+                self._process.wait()
+
     def _ask(self, question: _Question, param: str) -> _Answer:
         ours, theirs = socket.socketpair()
         with ours:

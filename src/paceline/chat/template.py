@@ -59,6 +59,10 @@ class ChatTemplate:
         known = [tags for tags in _THINK_TAGS if any(it in (self._source or "") for it in tags)]
         self.knows_thinking, self._think_tags = bool(known), (known or _THINK_TAGS)[0]
 
+    @property
+    def exists(self) -> bool:
+        return self._source is not None
+
     def render(
         self,
         messages: list[Json],

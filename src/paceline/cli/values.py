@@ -4,16 +4,8 @@ import json
 import re
 from typing import Any
 
-import msgspec
 import typer
-from pydantic import ByteSize, TypeAdapter, ValidationError
 from yarl import URL
-
-from paceline.protocol import Role
-
-_BOTH: tuple[Role] = ("both",)
-_PREFILL: tuple[Role] = ("prefill",)
-_DECODE: tuple[Role] = ("decode",)
 
 
 def option(panel: str, meaning: str, *names: str, **settings: Any) -> Any:
@@ -28,26 +20,6 @@ def parse_base_url(text: str) -> str:
     if url.scheme not in ("http", "https") or not url.host or url.query or url.user:
         raise typer.BadParameter("--base-url is like http://HOST:PORT/v1, with no user or query")
     return str(url.with_path(url.path.rstrip("/") or "/v1"))
-
-
-def parse_size(text: str) -> int:
-    try:
-        size = int(TypeAdapter(ByteSize).validate_python(text))
-    except ValidationError:
-        size = 0
-    if size <= 0:
-        raise typer.BadParameter(f"{text!r} is not a size such as 512MiB or 2GiB")
-    return size
-
-
-def parse_roles(replicas: int | None, prefill: int, decode: int) -> tuple[Role, ...]:
-    if not prefill and not decode:
-        return _BOTH * (replicas or 1)
-    if replicas:
-        raise typer.BadParameter("give either --replicas, or --prefill and --decode")
-    if not prefill or not decode:
-        raise typer.BadParameter("--prefill and --decode must both be at least 1")
-    return _PREFILL * prefill + _DECODE * decode
 
 
 def parse_ray_address(text: str) -> str:
@@ -84,22 +56,3 @@ def parse_domain(text: str) -> str:
     except ValueError as error:
         message = f"--allowed-media-domains takes a host with no scheme or port, not {text!r}"
         raise typer.BadParameter(message) from error
-
-
-def parse_settings(text: str) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(text, type=dict[str, Any])
-    except msgspec.DecodeError as error:
-        raise typer.BadParameter(f"--mm-processor-kwargs is no JSON object: {error}") from error
-
-
-def parse_adapters(values: list[str]) -> dict[str, str]:
-    adapters: dict[str, str] = {}
-    for value in values:
-        name, _, path = value.partition("=")
-        if not name or not path or name in adapters:
-            raise typer.BadParameter(
-                f"--lora-modules takes NAME=PATH, each name once, not {value!r}"
-            )
-        adapters[name] = path
-    return adapters

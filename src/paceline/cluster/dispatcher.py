@@ -27,6 +27,12 @@ class Dispatcher:
         self._records: dict[Record, None] = {}
         self._unplaced: dict[Record, float] = {}  # for want of a member or of room: since when
         self._last_forced = 0.0
+        self._refusal: RequestError | None = None
+        self.on_wake: Callable[[], None] = lambda: None  # for a record that finds no others
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._records)
 
     @property
     def waiting(self) -> int:
@@ -35,6 +41,8 @@ class Dispatcher:
 
     def submit(self, records: Sequence[Record]) -> None:
         """Start all the choices of one request, or none."""
+        if self._refusal:
+            raise self._refusal
         self._quota.take(records[0].tenant, len(records))
         try:
             for adapter in filter(None, (record.adapter for record in records)):
@@ -42,8 +50,11 @@ class Dispatcher:
         except RequestError:
             self._quota.give_back(records[0].tenant, len(records))
             raise
+        was_busy = self.is_busy
+        self._records.update(dict.fromkeys(records))
+        if not was_busy:
+            self.on_wake()
         for record in records:
-            self._records[record] = None
             self._place(record)
 
     def cancel(self, records: Sequence[Record], reason: str) -> None:
@@ -55,6 +66,8 @@ class Dispatcher:
             self._place_waiting()
 
     def fail_all(self, error: RequestError) -> None:
+        """And any that come later."""
+        self._refusal = error
         for record in [*self._unplaced, *self._records]:  # so that none is placed meanwhile
             self._fail(record, error)
 
@@ -63,6 +76,28 @@ class Dispatcher:
         self._placer.directory.join(member)
         self.adapters.supply(member)
         self._place_waiting()
+
+    def drain(self, members: Sequence[Member]) -> None:
+        """Move their records to the others, which pull their blocks. A picture has none to pull."""
+        for member in members:
+            member.is_leaving = True
+        attempts = [it for member in members for it in member.attempts.values()]
+        moving = dict.fromkeys(
+            it.record for it in attempts if not (it.record.sampling.painting and it.answered)
+        )
+        for record in moving:
+            self._placer.withdraw(record)
+        for record in moving:
+            self._move(record)
+        self._placer.settle()
+
+    def still_needs(self, member: Member) -> bool:
+        """For its work, or for blocks that may not have been pulled yet."""
+        return bool(member.attempts) or any(
+            member in it.sources and not it.answered
+            for attempts in self._placer.attempts.values()
+            for it in attempts
+        )
 
     def leave(self, member: Member) -> None:
         """A member has died. Its records go on elsewhere, from their last token."""
@@ -84,8 +119,7 @@ class Dispatcher:
                 message = f"{record.strikes} replicas died on this request, so it was given up"
                 self._fail(record, RequestError(message, status=500, code="replica_killed"))
             elif record in self._records:
-                self._metrics.migrations.inc()
-                self._place(record)
+                self._move(record)
         placer.settle()
 
     def on_report(self, member: Member, report: Report) -> None:
@@ -119,6 +153,11 @@ class Dispatcher:
                 self._place(record, may_wait=False)
         self._place_waiting()
 
+    def _move(self, record: Record) -> None:
+        self._metrics.migrations.inc()
+        record.has_moved = True
+        self._place(record)
+
     def _place_waiting(self) -> None:
         if not self._unplaced or not self._placer.members:
             return
@@ -134,8 +173,9 @@ class Dispatcher:
             self._unplaced.setdefault(record, self._clock())
             return False
         self._unplaced.pop(record, None)
+        record.route.append(placer.attempts[record][-1].member.peer.name)
         if record.last_output is None:
-            record.replica = placer.attempts[record][-1].member.peer.name
+            record.replica = record.route[-1]
             record.listener.on_placed()
         return True
 
@@ -150,9 +190,9 @@ class Dispatcher:
             if record.last_output is None:
                 # What its own prefill computed was not cached when it came.
                 record.cached_tokens = min(it.skipped_tokens for it in attempts)
-                if record.strikes or record.replans:  # nor was what an earlier attempt computed
+                if record.has_moved or record.replans:  # nor was what an earlier attempt computed
                     record.cached_tokens = min(record.cached_tokens, record.found_tokens or 0)
-                record.pulled_tokens = output.pulled_tokens
+                record.pulled_tokens, record.disk_tokens = output.pulled_tokens, output.disk_tokens
             if len(attempts) > 1:
                 self._placer.end(attempts.pop(0))
         if output.error:
@@ -162,6 +202,7 @@ class Dispatcher:
         self._metrics.note_output(record, output)
         record.output.extend(output.tokens)
         record.last_output = time.monotonic()
+        record.first_output = record.first_output or record.last_output
         record.strikes = record.convictions = record.replans = 0
         if output.finish:
             self._forget(record, output.finish)
@@ -174,6 +215,7 @@ class Dispatcher:
 
     def _forget(self, record: Record, reason: str) -> None:
         del self._records[record]
+        record.ending = reason
         self._unplaced.pop(record, None)
         self._placer.withdraw(record)
         self._quota.give_back(record.tenant)

@@ -46,7 +46,15 @@ class Owner(Protocol):
 
 
 class Life:
-    def __init__(self, name: str, role: Role, posts: list[Post], owner: Owner) -> None:
+    def __init__(
+        self,
+        name: str,
+        role: Role,
+        posts: list[Post],
+        owner: Owner,
+        on_ready: Callable[[Facts], None],
+    ) -> None:
+        self._on_ready = on_ready
         self._name, self._role, self._owner = name, role, owner
         self.ranks = [Rank(post) for post in posts]
         self.member: Member | None = None
@@ -69,14 +77,10 @@ class Life:
         for number, rank in enumerate(self.ranks):
             rank.silent_ticks += 1
             if rank.silent_ticks * HEARTBEAT_SECONDS >= limit:
-                self._end(f"the heartbeat of {self._describe(number)} stopped")
+                self.end(f"the heartbeat of {self._describe(number)} stopped")
         self._stalled_ticks += self.member is not None
         if self._stalled_ticks * HEARTBEAT_SECONDS >= _HUNG_SECONDS:
-            self._end(f"it made no progress for {_HUNG_SECONDS} s")
-
-    def hang_up(self) -> None:
-        for rank in self.ranks:
-            rank.hang_up()
+            self.end(f"it made no progress for {_HUNG_SECONDS} s")
 
     def explain(self, statuses: list[int | None]) -> str:
         """Why it ended, given its processes' exit statuses."""
@@ -96,7 +100,7 @@ class Life:
             self._handle(rank, message)
         if not self.has_ended:
             self._culprit = number
-            self._end(None)
+            self.end(None)
 
     def _handle(self, rank: Rank, message: FromReplica) -> None:
         match message:
@@ -118,7 +122,7 @@ class Life:
                 done = sum(it.loaded_bytes for it in self.ranks)
                 self._owner.on_progress(min(done, message.total_bytes), message.total_bytes)
             case Failed():
-                self._end(message.reason)
+                self.end(message.reason)
             case Ready():
                 self._join(message)
 
@@ -136,13 +140,16 @@ class Life:
             self._owner.on_join(self.member, ready.facts)
         except StartupError as error:
             self.member = None
-            self._end(str(error))
+            self.end(str(error))
+        else:
+            self._on_ready(ready.facts)
 
-    def _end(self, reason: str | None) -> None:
+    def end(self, reason: str | None) -> None:
         if self.has_ended:
             return
         self.has_ended, self.reason, self.status = True, reason, Status()
-        self.hang_up()
+        for rank in self.ranks:
+            rank.hang_up()
         if self.member:
             self.was_useful |= time.monotonic() - self._joined > _STABLE_SECONDS
             self._owner.on_leave(self.member)

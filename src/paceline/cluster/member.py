@@ -24,6 +24,7 @@ class Member:
     queued_tokens: int = 0  # of prompts, still to be computed here
     promised_blocks: int = 0  # a guess at what its answers need
     trial: int | None = None  # the attempt that it is working on alone
+    is_leaving: bool = False  # it takes no new work, but its blocks can still be pulled
 
 
 @dataclass(eq=False)
@@ -42,6 +43,7 @@ class Attempt:
     queued_tokens: int = 0
     promised_blocks: int = 0
     claims: list[bytes] = field(default_factory=list)
+    sources: set[Member] = field(default_factory=set)  # that it pulls from
     deadline: float = 0.0  # for the next block that it waits for
     submitted: bool = False
     answered: bool = False

@@ -51,8 +51,9 @@ class Placer:
         final_length = length + min(record.sampling.max_tokens, _EXPECTED_OUTPUT_TOKENS)
         new_blocks = peak_blocks(self._windows, final_length - point * BLOCK_TOKENS, 0)
 
-        prefillers = [member for member in self.members if member.role == "prefill"]
-        answerers = [member for member in self.members if member.role != "prefill"]
+        staying = [member for member in self.members if not member.is_leaving] or self.members
+        prefillers = [member for member in staying if member.role == "prefill"]
+        answerers = [member for member in staying if member.role != "prefill"]
         is_worth_it = limit - point >= _WORTH_WAITING_BLOCKS and record.replans <= _MAX_REPLANS
         is_split = bool(prefillers and answerers) and is_worth_it and not record.is_suspect
         if is_split and may_wait:
@@ -171,6 +172,7 @@ class Placer:
         if len(by_source) > 1 or not is_last:  # or else there is nothing to keep its own blocks for
             for source, held in by_source.items():
                 if held:
+                    attempt.sources.add(source)
                     own.send(Fetch(attempt.id, held, None if source is own else source.peer))
 
     def _submit(self, attempt: Attempt) -> None:

@@ -53,6 +53,11 @@ class Record:
     found_tokens: int | None = None  # that others had or were computing when it was first placed
     cached_tokens: int = 0
     pulled_tokens: int = 0
+    disk_tokens: int = 0  # of those pulled
+    route: list[str] = field(default_factory=list)  # the replicas that it has been given to
+    has_moved: bool = False
+    ending: str | None = None
+    first_output: float | None = None
     created: float = field(default_factory=time.monotonic)
     last_output: float | None = None
     # Since its last token:

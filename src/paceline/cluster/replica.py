@@ -8,8 +8,9 @@ from typing import Any, Literal, NoReturn
 
 from paceline.cluster.launchers.base import Crew, Post
 from paceline.cluster.life import Life, Owner
+from paceline.cluster.member import Member
 from paceline.errors import NoRoomError, StartupError
-from paceline.protocol import Load, Role, Shape, Status
+from paceline.protocol import Facts, Load, Role, Shape, Status, Tune
 
 log = logging.getLogger("paceline")
 
@@ -17,21 +18,59 @@ _FIRST_BACK_OFF_SECONDS, _LONGEST_BACK_OFF_SECONDS = 0.5, 30
 
 
 class Replica:
-    def __init__(self, name: str, role: Role, shape: Shape, hire: Callable[[], Crew]) -> None:
+    def __init__(
+        self, model: str, name: str, role: Role, shape: Shape, hire: Callable[[], Crew]
+    ) -> None:
+        self._title = f"{name} of {model}"
         self.name, self.role, self.shape, self._hire = name, role, shape, hire
-        self._crew: Crew | None = hire()
+        self._crew: Crew | None = None
         self._life: Life | None = None
         self._restarts = 0
         self._last_error: str | None = None
+        self.threads = 1  # a rank's
+        self._task: asyncio.Task[NoReturn] | None = None
+        self._joined: asyncio.Future[Facts] = asyncio.get_running_loop().create_future()
 
     @property
-    def state(self) -> Literal["loading", "ready", "restarting"]:
-        life = self._life
-        if life and life.member:
-            return "restarting" if life.has_ended else "ready"
-        return "restarting" if self._last_error else "loading"
+    def member(self) -> Member | None:
+        return self._life.member if self._life and not self._life.has_ended else None
 
-    async def run(
+    @property
+    def state(self) -> Literal["loading", "ready", "restarting", "draining"]:
+        if member := self.member:
+            return "draining" if member.is_leaving else "ready"
+        return "restarting" if self._joined.done() else "loading"
+
+    def begin(self) -> None:
+        self._crew = self._hire()
+
+    async def start(
+        self,
+        folder: Path,
+        order_for: Callable[[int, Post], Load],
+        owner: Owner,
+        on_restart: Callable[[], None],
+    ) -> Facts:
+        """Return once it serves. From then on it is kept alive until it is retired."""
+        self._task = asyncio.create_task(self._run(folder, order_for, owner, on_restart))
+        ends: list[asyncio.Future[Any]] = [self._task, self._joined]
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        return self._joined.result() if self._joined.done() else self._task.result()
+
+    def tune(self, role: Role, threads: int) -> None:
+        if (role, threads) != (self.role, self.threads):
+            self.role, self.threads = role, threads
+            self._send_tuning()
+
+    async def retire(self, grace_seconds: float) -> None:
+        if self._life:
+            self._life.end("it was retired")
+        if self._task:
+            self._task.cancel()
+            await asyncio.gather(self._task, return_exceptions=True)
+        await self._stop(grace_seconds)
+
+    async def _run(
         self,
         folder: Path,
         order_for: Callable[[int, Post], Load],
@@ -47,7 +86,7 @@ class Replica:
                 if self.state == "loading":
                     raise
                 if str(error) != self._last_error:
-                    log.warning("%s is waiting: %s", self.name, error)
+                    log.warning("%s is waiting: %s", self._title, error)
                 self._last_error = str(error)
                 continue
             if self.state == "loading":
@@ -56,7 +95,7 @@ class Replica:
             back_off = 0 if was_useful else max(_FIRST_BACK_OFF_SECONDS, 2 * back_off)
             back_off = min(back_off, _LONGEST_BACK_OFF_SECONDS)
             self._life, self._last_error = None, reason
-            log.warning("%s is lost: %s. Restarting it in %g s.", self.name, reason, back_off)
+            log.warning("%s is lost: %s. Restarting it in %g s.", self._title, reason, back_off)
             await asyncio.sleep(back_off)
             self._restarts += 1
             on_restart()
@@ -64,15 +103,6 @@ class Replica:
     def tick(self) -> None:
         if self._life:
             self._life.tick()
-
-    def hang_up(self) -> None:
-        if self._life:
-            self._life.hang_up()
-
-    def stop(self, grace_seconds: float) -> list[int | None]:
-        """This blocks."""
-        crew, self._crew = self._crew, None
-        return crew.stop(grace_seconds) if crew else []
 
     def describe(self) -> dict[str, Any]:
         life = self._life
@@ -86,7 +116,7 @@ class Replica:
             "pipeline_parallel_size": self.shape.pp,
             "pids": self._crew.pids if self._crew else [],
             "hosts": [post.host for post in posts],
-            "threads": min((post.threads for post in posts), default=0),
+            "threads": self.threads if posts else 0,
             "restarts": self._restarts,
             "last_error": self._last_error,
             "running": status.running,
@@ -106,8 +136,28 @@ class Replica:
         except NoRoomError:
             raise
         except StartupError as error:
-            await asyncio.to_thread(self.stop, 0)
+            await self._stop(0)
             return str(error)
-        self._life = life = Life(self.name, self.role, posts, owner)
-        await life.run(order_for)
-        return life.explain(await asyncio.to_thread(self.stop, 0 if life.reason else 1))
+        self.threads = min(it.threads or self.threads for it in posts)
+        self._life = life = Life(self.name, self.role, posts, owner, self._on_ready)
+        try:
+            await life.run(order_for)
+        except Exception:  # one model's fault must not end the others
+            log.exception("The gateway failed on a message from %s.", self._title)
+            life.end("the gateway failed on one of its messages")
+        return life.explain(await self._stop(0 if life.reason else 1))
+
+    def _on_ready(self, facts: Facts) -> None:
+        self._send_tuning()  # it may have changed during the start
+        if not self._joined.done():
+            self._joined.set_result(facts)
+
+    def _send_tuning(self) -> None:
+        if self._life and (member := self.member):
+            member.role = self.role
+            for rank in self._life.ranks:
+                rank.send(Tune(self.role, rank.post.threads or self.threads))
+
+    async def _stop(self, grace_seconds: float) -> list[int | None]:
+        crew, self._crew = self._crew, None
+        return await asyncio.to_thread(crew.stop, grace_seconds) if crew else []

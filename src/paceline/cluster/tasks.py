@@ -1,7 +1,8 @@
 """Running coroutines side by side."""
 
 import asyncio
-from collections.abc import Coroutine
+import time
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -15,3 +16,9 @@ async def run_together(*coroutines: Coroutine[Any, Any, Result]) -> list[Result]
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
     return [task.result() for task in tasks]
+
+
+async def wait_while(condition: Callable[[], bool], most_seconds: float) -> None:
+    deadline = time.monotonic() + most_seconds
+    while condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)

@@ -8,10 +8,8 @@ from typing import Any
 import diffusers
 import torch
 import transformers
-from torch.distributed.device_mesh import DeviceMesh
 
 from paceline import __version__
-from paceline.diffusion.plans import shard
 from paceline.errors import StartupError
 from paceline.host import PROCESS_BYTES, available_memory, format_size, require_memory
 from paceline.kernels.device import Device
@@ -55,23 +53,28 @@ class Checkpoint:
         parts = (own for name, own in self._tensors.items() if name.startswith(prefix))
         return self.dtype.itemsize * sum(math.prod(it.shape) for own in parts for it in own)
 
+    @property
+    def replica_bytes(self) -> int:
+        return sum(map(self._rank_bytes, range(self._options.shape.tp)))
+
+    def _rank_bytes(self, rank: int) -> int:
+        divided = self.size("transformer")
+        others_hold = divided - divided // self._options.shape.tp
+        return self.size() - others_hold - (self.size(_TEXT_PARTS) if rank else 0)
+
     def require_room(self, device: Device | None) -> None:
-        options, tp = self._options, self._options.shape.tp
-        budget = options.budget or Budget(available_memory())
-        text, divided = self.size(_TEXT_PARTS), self.size("transformer") * (tp > 1)
-        everywhere = self.size() - text - divided
         if not device:
-            replicas = int(budget.caches * (text + divided + tp * everywhere))
-            size = replicas + budget.processes * PROCESS_BYTES
+            budget = self._options.budget or Budget(available_memory())
+            size = int(budget.caches * self.replica_bytes) + budget.processes * PROCESS_BYTES
             return require_memory(size, "the model's weights and processes", budget.memory)
-        own, free = everywhere + divided // tp + text * (not options.rank), device.memory()[0]
+        own, free = self._rank_bytes(self._options.rank), device.memory()[0]
         if own > free:
             raise StartupError(
                 f"not enough memory on {device.name}: a rank's weights need {format_size(own)}, "
                 f"and {format_size(free)} is free"
             )
 
-    def load(self, place: torch.device, mesh: DeviceMesh | None, meet: Callable[[], object]) -> Any:
+    def load(self, place: torch.device, divide: Callable[[torch.nn.Module], None] | None) -> Any:
         for library in (diffusers, transformers):
             library.utils.logging.set_verbosity_error()  # their warnings quote prompts
             library.utils.logging.disable_progress_bar()
@@ -86,15 +89,15 @@ class Checkpoint:
             pipeline = diffusers.DiffusionPipeline.from_pretrained(
                 folder,
                 # As it is saved, a transformer is only mapped until it has been divided.
-                dtype={"default": self.dtype} | ({"transformer": self._saved} if mesh else {}),
+                dtype={"default": self.dtype} | ({"transformer": self._saved} if divide else {}),
                 variant=self._variant,
                 use_safetensors=True,
                 local_files_only=True,
                 trust_remote_code=options.trust_remote_code,
                 **dict.fromkeys(left_out),
             )
-        if mesh:
-            shard(pipeline.transformer.requires_grad_(False), mesh, meet)
+        if divide:
+            divide(pipeline.transformer.requires_grad_(False))
             pipeline.transformer.to(self.dtype)
         pipeline.to(place, silence_dtype_warnings=True)
         for part in pipeline.components.values():

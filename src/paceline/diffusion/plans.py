@@ -1,12 +1,13 @@
 """Divides a transformer's blocks among ranks, by a plan for each family."""
 
-from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Replicate
+from torch.distributed.tensor import Partial
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from paceline.diffusion.collectives import Collectives
 
 # By outputs; by inputs, and then summed; by outputs, and then joined; by inputs in two runs.
 Split: TypeAlias = Literal["columns", "rows", "joined", "two runs"]
@@ -39,12 +40,7 @@ _PLANS: dict[str, Plan] = {  # by a block's class
 }
 
 
-def shard(transformer: torch.nn.Module, mesh: DeviceMesh, meet: Callable[[], object]) -> None:
-    """`meet` is called before each collective."""
-
-    def before_collective(*_: object) -> None:
-        meet()
-
+def shard(transformer: torch.nn.Module, mesh: DeviceMesh, collectives: Collectives) -> None:
     for block in list(transformer.modules()):
         plan = _PLANS.get(type(block).__name__, {})
         for name, part in list(block.named_modules()) if plan else ():
@@ -53,7 +49,8 @@ def shard(transformer: torch.nn.Module, mesh: DeviceMesh, meet: Callable[[], obj
             if split := plan.get(name):
                 _split(part, split, mesh)
                 if split != "columns":
-                    part.register_forward_hook(before_collective, prepend=True)
+                    complete = collectives.join if split == "joined" else collectives.sum
+                    part.register_forward_hook(lambda layer, x, own, it=complete: it(own))
 
 
 def held_bytes(module: torch.nn.Module) -> int:
@@ -71,6 +68,10 @@ def _split(linear: Any, split: Split, mesh: DeviceMesh) -> None:
         runs = linear.weight.tensor_split([linear.out_features], dim=1)
         shares = [run.unflatten(1, (mesh.size(), -1)) for run in runs]
         linear.weight.data = torch.cat(shares, dim=2).flatten(1)
-    styles = {"columns": ColwiseParallel(), "joined": ColwiseParallel(output_layouts=Replicate())}
+    style = (
+        ColwiseParallel()
+        if split in ("columns", "joined")
+        else RowwiseParallel(output_layouts=Partial())
+    )
     # Every rank has read the weights, so none need be sent.
-    parallelize_module(linear, mesh, styles.get(split, RowwiseParallel()), src_data_rank=None)
+    parallelize_module(linear, mesh, style, src_data_rank=None)

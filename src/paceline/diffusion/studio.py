@@ -31,6 +31,7 @@ class Studio:
         self.prompts = Prompts(lockstep, pipeline.device)
         self.on_step: Callable[[int, int], None] = lambda done, total: None  # it may raise
         self._has_two_passes = False
+        self.threads = torch.get_num_threads()  # any thread may change it
         for each in {id(it): it for it in self.modes.values()}.values():
             self.prompts.serve(each)
             inner = [it for it in vars(each).values() if isinstance(it, DiffusionPipeline)]
@@ -61,6 +62,7 @@ class Studio:
         return outputs
 
     def _call(self, batch: Sequence[Submit]) -> Any:
+        self._take_threads()
         paintings = list(map(painting_of, batch))
         first, self.prompts.tenants = paintings[0], [it.tenant for it in batch]
         pipeline = self.modes[first.mode]
@@ -80,10 +82,15 @@ class Studio:
         output_type = "latent" if self._lockstep.rank else "np"
         return pipeline(**by_row, **first.settings, output_type=output_type)
 
+    def _take_threads(self) -> None:
+        if self.threads != torch.get_num_threads():
+            torch.set_num_threads(self.threads)
+
     def _count_steps(self, iterable: Iterable[Any] | None = None, total: int | None = None) -> Any:
         def on_step(done: int) -> None:
             self.on_step(done, steps.total)
             self._lockstep.meet()
+            self._take_threads()
 
         steps = _Steps(iterable, total, on_step)
         if self._step_cache:

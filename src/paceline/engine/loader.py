@@ -16,7 +16,7 @@ from paceline.errors import StartupError
 from paceline.kernels.device import Device
 from paceline.kernels.ops import KVCache, Ops
 from paceline.kv.groups import LayerGroups
-from paceline.kv.keys import BLOCK_TOKENS, digest
+from paceline.kv.keys import BLOCK_TOKENS, blocks_for, digest
 from paceline.kv.store import stride_of
 from paceline.memory import anonymous_file
 from paceline.models.bert import Bert, is_bert
@@ -71,10 +71,12 @@ def load_stage(
         else CpuBackEnd(options, weight_bytes, ties.weights_file, ties.exchange_file)
     )
     shard, stride = every_shard[options.rank], sum(map(stride_of, parts))
-    blocks = ties.least(min(_MAX_BLOCKS, back_end.most_blocks(model, shard, parts)))
     longest = source.max_positions
     if pooling and pooling.max_length and not options.max_model_len:
         longest = min(longest, pooling.max_length)
+    # An encoder caches nothing, so a batch's blocks are all that it can use.
+    most = options.max_num_seqs * blocks_for(longest) if source.is_mutual else _MAX_BLOCKS
+    blocks = ties.least(min(most, back_end.most_blocks(model, shard, parts)))
     context = room.fit_context(
         options.max_model_len, longest, groups, blocks, stride, back_end.chunk
     )
@@ -101,6 +103,7 @@ def load_stage(
         fingerprint = digest(identity, ops.rounding)
         back_end.seal(fingerprint)
 
+    spill_bytes = room.spill_bytes(options, ties.device)
     facts = Facts(
         identity=identity,
         fingerprint=fingerprint,
@@ -111,7 +114,9 @@ def load_stage(
         kv_cache_bytes=blocks * stride,
         windows=groups.windows,
         device=back_end.name,
-        spill_bytes=room.spill_bytes(options, ties.device),
+        spill_bytes=spill_bytes,
+        shared_bytes=0 if ties.device else weight_bytes,
+        own_bytes=spill_bytes + (0 if ties.device else blocks * stride),
         chunk=back_end.chunk,
         largest_chunk=chunk,
         adaptable=source.sites.shapes if source.sites else {},

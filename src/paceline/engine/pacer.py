@@ -17,7 +17,7 @@ _RATE_WEIGHT = 0.2  # of the latest step
 class Pacer:
     def __init__(self, gentle: bool) -> None:
         """A `gentle` one is a decode replica's: it spreads the prompts' tails over many steps."""
-        self._gentle = gentle
+        self.gentle = gentle
         self.tokens_per_second = 0.0
         self._quiet_seconds = 0.0  # of the last step that held no prompt
         self._stream_rate = 0.0  # tokens a second, in such steps
@@ -46,7 +46,7 @@ class Pacer:
 
     def budget(self, scheduler: Scheduler) -> int:
         streaming = any(sequence.generated for sequence in scheduler.running.values())
-        if streaming and self._gentle and _backlog(scheduler) <= _GENTLE_BACKLOG:
+        if streaming and self.gentle and _backlog(scheduler) <= _GENTLE_BACKLOG:
             return max(4, int(self.tokens_per_second * self._quiet_seconds * _GENTLE_SHARE))
         # The pace is one stage's, and a token passes through them all.
         seconds = (STEP_SECONDS if streaming else _UNWATCHED_STEP_SECONDS) / scheduler.stages

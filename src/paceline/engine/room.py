@@ -11,7 +11,6 @@ from paceline.models.architecture import Architecture
 from paceline.models.sharding import Shard
 from paceline.protocol import MAX_CHUNK, Budget, EngineOptions
 
-_POOL_SHARE = 0.5  # of the host's memory that the weights leave
 _SPILL_SHARE = 0.25  # of the host's memory
 _DRIVER_BYTES = 1 << 30  # of a GPU: its context, graphs and libraries' workspaces
 
@@ -22,7 +21,7 @@ def host_pool_bytes(options: EngineOptions, weight_bytes: int) -> int:
     fixed = int(budget.models * weight_bytes) + budget.processes * PROCESS_BYTES
     require_memory(fixed, "the model's weights and processes", budget.memory)
     if not (size := options.kv_cache_bytes):
-        return int((budget.memory - fixed) * _POOL_SHARE / budget.caches)
+        return int((budget.memory - fixed) * budget.cache_share / budget.caches)
     require_memory(
         fixed + int(budget.caches * size), "the model and --kv-cache-size", budget.memory
     )
@@ -32,7 +31,8 @@ def host_pool_bytes(options: EngineOptions, weight_bytes: int) -> int:
 def device_bytes(options: EngineOptions, device: Device, fixed: int, asked: int | None) -> int:
     """For this rank's part of the pool, beside `fixed`. Ranks on one device get equal shares."""
     budget, (free, total) = _budget(options), device.memory()
-    sharers = len(range(budget.seat % device.count, budget.processes, device.count))
+    place = (budget.seat - budget.first_seat) % device.count
+    sharers = len(range(place, budget.processes, device.count))
     ours = min(free, int(total * options.gpu_share / sharers))
     if fixed + (asked or 0) >= ours:
         raise StartupError(

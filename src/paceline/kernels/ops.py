@@ -189,6 +189,9 @@ class Ops(Protocol):
     version: str  # changes whenever the order of the numbers in a KV block may change
     rounding: str  # changes whenever their last bits may
 
+    def use_threads(self, count: int) -> None:
+        """For any thread: how many of the host's cores later runs may take."""
+
     def progress(self) -> int:
         """For any thread: a number that keeps changing while a run is getting anywhere."""
 

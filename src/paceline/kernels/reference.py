@@ -52,6 +52,9 @@ class ReferenceOps:
         self._adapters: dict[int, dict[Matrix, tuple[Tensor, Tensor]]] = {}
         self._slots: Tensor | None = None  # of the rows that are being computed
 
+    def use_threads(self, count: int) -> None:
+        """It has no threads of its own."""
+
     def progress(self) -> int:
         return self._sums
 

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ KnownSettings: TypeAlias = Mapping[str, list[object] | None]  # each one's value
 
 VOCABULARIES = {"tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model"}
 MODEL_FILES = ("config.json", "model.safetensors.index.json", "[!.]*.safetensors", "*.py")
+LIBRARY_LOCK = threading.RLock()  # the lazy imports of `transformers` fail on two threads at once
 _PORTED = {"internvl_chat", "chatglm"}  # their publishers have them again, as NAME-hf
 
 
@@ -144,7 +146,8 @@ def needs_own_code(folder: Path, is_trusted: bool) -> bool:
 def _has_definition(family: str) -> bool:
     if is_native(family):
         return True
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    with LIBRARY_LOCK:
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     return family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 

@@ -4,9 +4,11 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeAlias
 
 from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+from tqdm import tqdm
 
 from paceline.errors import StartupError, one_line
 from paceline.host import available_memory, require_memory
@@ -21,6 +23,8 @@ from paceline.models.pipeline_folder import (
 )
 from paceline.models.pooling import read_pooling
 from paceline.models.quantization import read_quantization
+
+OnBytes: TypeAlias = Callable[[int, int], None]  # those done, and all
 
 STREAMED = 1e-9  # as the share of the weights that is held: they only pass through
 _COMPONENT_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.py")
@@ -54,11 +58,12 @@ def locate(
     revision: str | None,
     held: float,
     check: Callable[[Path], None] = lambda folder: None,
+    on_bytes: OnBytes = lambda done, total: None,
 ) -> Path:
     """Return the model's folder. What can't be served is refused before its weights are fetched.
 
     This host's memory must hold at least the share `held` of the saved weights. At 0 they are not
-    fetched at all. `check` may refuse its small files.
+    fetched at all. `check` may refuse its small files, and `on_bytes` may raise to end a download.
     """
     folder = _expanded(model)
     if folder.is_dir():
@@ -69,7 +74,7 @@ def locate(
     if folder.exists():
         raise StartupError(f"{model} is a file: give the folder with config.json and safetensors")
     with _hub_errors(model, revision):
-        return _download(model, revision, held, check)
+        return _download(model, revision, held, check, on_bytes)
 
 
 def locate_adapter(name: str) -> Path:
@@ -128,7 +133,9 @@ def _require_servable(folder: Path, name: str | None, check: Callable[[Path], No
     check(folder)
 
 
-def _download(name: str, revision: str | None, held: float, check: Callable[[Path], None]) -> Path:
+def _download(
+    name: str, revision: str | None, held: float, check: Callable[[Path], None], on_bytes: OnBytes
+) -> Path:
     with disable_progress_bars():
         folder = Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
         if is_pipeline(folder):
@@ -141,7 +148,7 @@ def _download(name: str, revision: str | None, held: float, check: Callable[[Pat
         if not any(all(map(Path.exists, files)) for files in forms)
     ]
     if held and lacking:
-        _download_weights(name, folder, lacking, held)
+        _download_weights(name, folder, lacking, held, on_bytes)
     return folder
 
 
@@ -152,7 +159,9 @@ def _weight_forms(folder: Path) -> list[list[list[Path]]]:
     return [list(map(it.weight_files, VARIANTS)) for it in weighty_components(folder).values()]
 
 
-def _download_weights(name: str, folder: Path, parts: list[list[list[Path]]], held: float) -> None:
+def _download_weights(
+    name: str, folder: Path, parts: list[list[list[Path]]], held: float, on_bytes: OnBytes
+) -> None:
     commit, wanted = folder.name, list[str]()
     with disable_progress_bars():
         listed = snapshot_download(
@@ -166,4 +175,16 @@ def _download_weights(name: str, folder: Path, parts: list[list[list[Path]]], he
         wanted += [str(path.relative_to(folder)) for path in files]
         size += sum(sizes[path] for path in files)
     require_memory(int(size * held), "the model's weights", available_memory())
-    snapshot_download(name, revision=commit, allow_patterns=wanted)
+
+    class Meter(tqdm):
+        def __init__(self, *arguments: Any, **settings: Any) -> None:
+            self._counts_bytes = settings.get("unit") == "B"
+            settings.pop("name", None)
+            super().__init__(*arguments, **settings | {"disable": True})
+
+        def update(self, n: float | None = 1) -> None:
+            if self._counts_bytes:
+                self.n += n or 0
+                on_bytes(min(int(self.n), size), size)
+
+    snapshot_download(name, revision=commit, allow_patterns=wanted, tqdm_class=Meter)

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from typing import NoReturn
 
 from paceline.channel import Channel
-from paceline.protocol import HEARTBEAT_SECONDS, Failed, Heartbeat, Message, Notice, ToReplica
+from paceline.protocol import HEARTBEAT_SECONDS, Failed, Heartbeat, Message, Notice, ToReplica, Tune
 
 
 class GatewayLink:
@@ -18,6 +18,7 @@ class GatewayLink:
         self.inbox: SimpleQueue[object] = SimpleQueue()
         self.notices: SimpleQueue[Notice] = SimpleQueue()
         self.pulse: Callable[[], Heartbeat] = Heartbeat
+        self.on_tune: Callable[[Tune], None] = lambda order: None
         self.before_exit: Callable[[], object] = lambda: None
         for work in (self._read, self._beat):
             threading.Thread(target=work, name="link", daemon=True).start()
@@ -35,8 +36,13 @@ class GatewayLink:
     def _read(self) -> None:
         try:
             while True:
-                message = self._channel.receive()
-                (self.notices if isinstance(message, Notice) else self.inbox).put(message)
+                match message := self._channel.receive():
+                    case Notice():
+                        self.notices.put(message)
+                    case Tune():
+                        self.on_tune(message)
+                    case _:
+                        self.inbox.put(message)
         finally:
             self._exit()
 

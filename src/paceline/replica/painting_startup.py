@@ -5,17 +5,19 @@ import gc
 import threading
 import time
 import traceback
+from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import BinaryIO, NoReturn
 
 import torch
 from msgspec.structs import replace
 
 from paceline.channel import Channel
+from paceline.diffusion.collectives import Collectives
 from paceline.diffusion.loading import DENOISERS, Checkpoint
 from paceline.diffusion.lockstep import AbandonedError, Lockstep
 from paceline.diffusion.modes import describe
-from paceline.diffusion.plans import held_bytes
+from paceline.diffusion.plans import held_bytes, shard
 from paceline.diffusion.studio import Studio
 from paceline.kernels.device import Device
 from paceline.protocol import Facts, Heartbeat, Load, Loading, Paint, Ready, Vote
@@ -26,7 +28,9 @@ from paceline.replica.painter import Painter
 from paceline.replica.star import join_star
 
 
-def run_painting(link: GatewayLink, board: Board, order: Load, device: Device | None) -> NoReturn:
+def run_painting(
+    link: GatewayLink, board: Board, order: Load, device: Device | None, exchange_file: BinaryIO
+) -> NoReturn:
     options, place = order.options, device.place if device else torch.device("cpu")
     torch.set_num_threads(options.threads)
     checkpoint = Checkpoint(Path(order.folder), options)
@@ -35,8 +39,12 @@ def run_painting(link: GatewayLink, board: Board, order: Load, device: Device | 
     lockstep = Lockstep(options.rank, [Channel(it, Paint | Vote) for it in connections])
     mesh = Groups(board, order.network.host, device).mesh(options.rank, options.shape.tp)
     link.send(Loading(0, checkpoint.size()))
-    pipeline = checkpoint.load(place, mesh, lockstep.meet)
+    collectives = Collectives(lockstep, options.shape.tp, exchange_file)
+    pipeline = checkpoint.load(
+        place, partial(shard, mesh=mesh, collectives=collectives) if mesh else None
+    )
     studio = Studio(pipeline, lockstep, checkpoint.dtype, options.step_cache)
+    link.on_tune = lambda tuning: setattr(studio, "threads", tuning.threads)
     denoisers = [it for name, it in pipeline.components.items() if name in DENOISERS and it]
     shares = board.gather("denoiser", sum(map(held_bytes, denoisers)))
     progress = _Progress(on_cpu=place.type == "cpu")
@@ -51,6 +59,7 @@ def run_painting(link: GatewayLink, board: Board, order: Load, device: Device | 
         fingerprint=checkpoint.identity,
         dtype=str(checkpoint.dtype).removeprefix("torch."),
         device=device.name if device else "cpu",
+        own_bytes=0 if device else checkpoint.replica_bytes,
         easel=replace(describe(studio.modes), denoiser_bytes=shares),
     )
     link.send(Ready(facts, (), tokens_per_second=1))

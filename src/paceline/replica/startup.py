@@ -56,7 +56,7 @@ def run(link: GatewayLink, weights_file: BinaryIO, exchange_file: BinaryIO) -> N
             require_loadable(Path(order.folder), options.trust_remote_code, options.shape.tp)
             from paceline.replica.painting_startup import run_painting  # which needs the extra
 
-            run_painting(link, board, order, device)
+            run_painting(link, board, order, device, exchange_file)
         stage, facts = _load(link, board, order, device, weights_file, exchange_file)
         if order.network.nixl:
             stage.store.nixl = NixlPort(stage.store, order.network.host)
@@ -64,6 +64,7 @@ def run(link: GatewayLink, weights_file: BinaryIO, exchange_file: BinaryIO) -> N
         link.fail(str(error))
     except torch.OutOfMemoryError as error:
         link.fail(f"lower --gpu-memory-utilization, or free the GPU: {one_line(error)}")
+    link.on_tune = lambda tuning: stage.ops.use_threads(tuning.threads)
     holder, copier = Holder(stage.store, order.network), Copier(stage.store, order.network)
     # Ranks that share a KV head hold the same bytes, so one of them will do.
     holdings: dict[Part, Holding] = {}

@@ -22,6 +22,7 @@ from paceline.protocol import (
     Status,
     Submit,
     Trial,
+    Tune,
 )
 from paceline.replica.intake import Intake, Pull
 from paceline.replica.keeper import Keeper
@@ -51,6 +52,7 @@ class Worker:
         self._intake = Intake(scheduler, self._puller, is_kept, time.monotonic)
         self._pulls: list[Pulled] = []
         self._turns = 0
+        link.on_tune = self._tune
         engine.on_trial = lambda attempt: link.send(Trial(attempt))
         engine.encoder.wake = lambda: link.inbox.put(None)
 
@@ -69,6 +71,10 @@ class Worker:
             if report != unchanged:
                 link.send(report)
             self._turns += 1
+
+    def _tune(self, order: Tune) -> None:
+        self._engine.stage.ops.use_threads(order.threads)
+        self._engine.pacer.gentle = order.role == "decode"
 
     def _wait(self) -> None:
         inbox = self._link.inbox

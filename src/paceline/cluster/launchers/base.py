@@ -1,13 +1,14 @@
 """What a deployment asks of a launcher."""
 
 import socket
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from msgspec.structs import replace
 
-from paceline.protocol import Budget
+from paceline.protocol import Budget, Facts, Shape
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,12 @@ class Post:
     connection: socket.socket
     host: str
     folder: str  # the model's, on its host
-    threads: int
+    threads: int | None  # None is a share of the gateway's host
     budget: Budget
 
 
 def posts_of(
-    connections: list[socket.socket], host: str, folder: str, threads: int, first: Budget
+    connections: list[socket.socket], host: str, folder: str, threads: int | None, first: Budget
 ) -> list[Post]:
     """For ranks in neighbouring seats."""
     return [
@@ -51,4 +52,15 @@ class Launcher(Protocol):
     async def open(self) -> None:
         """It may raise StartupError."""
 
+    def add(self, shapes: dict[int, Shape]) -> None:
+        """Expect these replicas. It may raise StartupError."""
+
     def crew(self, replica: int) -> Crew: ...
+
+    def placing(self, replicas: list[int]) -> AbstractAsyncContextManager[None]:
+        """Find them room, and keep it while they start. It may raise StartupError."""
+
+    def note_loaded(self, replica: int, facts: Facts) -> None: ...
+
+    def remove(self, replica: int) -> None:
+        """Once its processes have ended."""

@@ -1,6 +1,7 @@
 """Places stages on an existing Ray cluster: each has a placement group and an actor."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import os
@@ -9,7 +10,7 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,7 +27,7 @@ from paceline.cluster.layout import Layout
 from paceline.cluster.tasks import run_together
 from paceline.errors import NoRoomError, StartupError, one_line
 from paceline.models.hub import STREAMED
-from paceline.protocol import Budget, Network, Shape
+from paceline.protocol import Budget, Facts, Network, Shape
 from paceline.sockets import connect
 
 log = logging.getLogger("paceline")
@@ -38,6 +39,7 @@ _ANSWER_SECONDS = 10
 _STOP_SECONDS = 2
 _SUSPECT_SECONDS = 120  # longer than Ray takes to give up on a host
 _SUSPECT_CROWDING = 1000
+_JOINING = threading.Lock()  # all models share one connection
 
 
 @dataclass
@@ -56,7 +58,8 @@ class RayLauncher:
         """`held` is the least share of the saved weights that a replica on CPUs holds."""
         self.device = device  # once it is open, not "auto"
         self.layout, self.model, self.held = layout, model, held
-        self.threads = 1
+        self.threads = 0  # a rank's, once the first have been placed
+        self.shapes: dict[int, Shape] = {}
         self.stages: Counter[str] = Counter()  # by host
         self.first_hosts: dict[int, list[Host]] = {}  # of the replicas that have yet to start
         self._placing = asyncio.Lock()
@@ -65,7 +68,7 @@ class RayLauncher:
     async def open(self) -> None:
         address = self.layout.ray_address
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        joining = asyncio.to_thread(ray.init, address, logging_level=logging.ERROR)
+        joining = asyncio.to_thread(_join, address)
         try:
             await asyncio.wait_for(joining, _JOIN_SECONDS)
         except TimeoutError as error:
@@ -79,7 +82,29 @@ class RayLauncher:
             has_gpus = (await asyncio.to_thread(ray.cluster_resources)).get("GPU")
             self.device = "cuda" if has_gpus else "cpu"
         self.held = self.held if self.device == "cpu" else STREAMED
-        await self._plan([shape for _, shape in self.layout.replicas])
+
+    def add(self, shapes: dict[int, Shape]) -> None:
+        self.shapes |= shapes
+
+    @contextlib.asynccontextmanager
+    async def placing(self, replicas: list[int]) -> AsyncIterator[None]:
+        """All at once. One by one, small stages could leave no host for a large one."""
+        shapes, is_open = [self.shapes[it] for it in replicas], not self.threads
+        self.threads = self.threads or self.layout.threads or 1
+        hosts = await _await_room(stage_needs(shapes, self.threads), self.gpu_cpus, loud=True)
+        if is_open and not self.layout.threads and not self.gpu_cpus:
+            self.threads = most_threads(hosts, shapes)
+        chosen = iter(choose(hosts, stage_needs(shapes, self.threads), Counter()) or [])
+        for replica in sorted(replicas, key=lambda it: -self.shapes[it].tp):
+            self.first_hosts[replica] = list(itertools.islice(chosen, self.shapes[replica].pp))
+        yield
+
+    def note_loaded(self, replica: int, facts: Facts) -> None:
+        """Ray keeps the accounts."""
+
+    def remove(self, replica: int) -> None:
+        del self.shapes[replica]
+        self.first_hosts.pop(replica, None)
 
     @property
     def gpu_cpus(self) -> int:
@@ -91,7 +116,7 @@ class RayLauncher:
 
     async def reserve(self, replica: int) -> list[_Berth]:
         """One for each stage. A host that has died unknown to Ray costs a wait, but no error."""
-        needs = stage_needs([self.layout.replicas[replica][1]], self.threads)
+        needs = stage_needs([self.shapes[replica]], self.threads)
         planned, berths = self.first_hosts.pop(replica, []), list[_Berth]()
         try:
             for host, cpus in zip(planned, needs, strict=False):
@@ -105,7 +130,7 @@ class RayLauncher:
                         await asyncio.to_thread(_hosts, self.gpu_cpus), missing, crowding
                     ):
                         berths += await self._take(hosts[0], missing[0])
-        except StartupError:
+        except (StartupError, asyncio.CancelledError):
             for berth in berths:
                 self.release(berth, berth.group.ready())
             raise
@@ -146,6 +171,9 @@ class RayLauncher:
         berth = await asyncio.to_thread(_berth, host, cpus, self.gpu_cpus and cpus // self.gpu_cpus)
         try:
             await self.answer(berth.group.ready(), host)
+        except asyncio.CancelledError:
+            ray.util.remove_placement_group(berth.group)
+            raise
         except StartupError:
             await asyncio.to_thread(ray.util.remove_placement_group, berth.group)
             if is_last_resort:
@@ -154,21 +182,11 @@ class RayLauncher:
         self.stages[host.id] += 1
         return [berth]
 
-    async def _plan(self, shapes: list[Shape]) -> None:
-        """Place all at once. One by one, small stages could leave no host for a large one."""
-        self.threads = self.layout.threads or 1
-        hosts = await _await_room(stage_needs(shapes, self.threads), self.gpu_cpus, loud=True)
-        if not self.layout.threads and not self.gpu_cpus:
-            self.threads = most_threads(hosts, shapes)
-        chosen = iter(choose(hosts, stage_needs(shapes, self.threads), Counter()) or [])
-        for replica, shape in sorted(enumerate(shapes), key=lambda it: -it[1].tp):
-            self.first_hosts[replica] = list(itertools.islice(chosen, shape.pp))
-
 
 class _Crew:
     def __init__(self, launcher: RayLauncher, replica: int) -> None:
         self._launcher, self._replica = launcher, replica
-        self._shape = launcher.layout.replicas[replica][1]
+        self._shape = launcher.shapes[replica]
         self.pids: list[int] = []
         self._berths: list[_Berth] = []
         self._connections: list[socket.socket] = []
@@ -221,8 +239,14 @@ class _Crew:
         cores = launcher.threads * min(site.cores, host.cpus) // min(site.cpus, host.cpus)
         threads = launcher.layout.threads or max(1, cores)
         memory = min(site.memory, host.memory // launcher.stages[host.id])
-        budget = Budget(memory, tp, 1 / pp, 1 / pp)
+        budget = Budget(memory, tp, 1 / pp, 1 / pp, cache_share=launcher.layout.cache_share)
         return pids, posts_of(connections, host.address, site.folder, threads, budget)
+
+
+def _join(address: str | None) -> None:
+    with _JOINING:
+        if not ray.is_initialized():
+            ray.init(address, logging_level=logging.ERROR)
 
 
 async def _await_room(needs: list[int], gpu_cpus: int, loud: bool = False) -> list[Host]:

@@ -12,7 +12,7 @@ from paceline.kernels.cpu.attention import SECTIONS
 from paceline.kernels.cpu.pieces import Pieces
 from paceline.kernels.cpu.pointer import F32, Floats
 from paceline.kernels.cpu.target import CACHE_LINE, PANEL
-from paceline.kernels.cpu.threads import address
+from paceline.kernels.cpu.threads import Threads, address
 from paceline.kernels.ops import Batch
 from paceline.memory import private_bytes, round_up
 
@@ -64,7 +64,7 @@ class BufferPool:
 class BatchInputs:
     """A batch, at addresses that don't change."""
 
-    def __init__(self, max_rows: int, threads: int) -> None:
+    def __init__(self, max_rows: int, threads: Threads) -> None:
         self.tokens, self.positions, self.ends, self.row_tables, self.output_rows = np.zeros(
             (5, max_rows), np.int32
         )

@@ -34,7 +34,7 @@ class Exchange:
     def join(self, x: torch.Tensor, first: int, width: int, threads: Threads) -> torch.Tensor:
         """At once, and not as a part of a program."""
         if width not in self._joined:
-            self.meet(meeting := Program(threads.count))
+            self.meet(meeting := Program(threads.most))
             meeting.finish()
             self._joined[width] = self.common(width, 0).as_tensor(), meeting
         whole, meeting = self._joined[width]

@@ -69,6 +69,9 @@ class CpuOps:
     def close(self) -> None:
         self._threads.close()
 
+    def use_threads(self, count: int) -> None:
+        self._threads.wanted = count
+
     def progress(self) -> int:
         return (self._runs << 32) + int(self._counters.sum())
 
@@ -333,8 +336,8 @@ class CpuOps:
 
     def _begin(self) -> tuple[Program, BatchInputs]:
         """Begin to record."""
-        self._program = Program(self._threads.count)
-        self._inputs = BatchInputs(self._max_rows, self._threads.count)
+        self._program = Program(self._threads.most)
+        self._inputs = BatchInputs(self._max_rows, self._threads)
         self._padded_tensors: dict[torch.Tensor, int] = {}
         self._linears = LinearRecorder(self._program, self._inputs, self._take, self._stored)
         return self._program, self._inputs

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from paceline.kernels.cpu.attention import BLOCK, MAX_DIVIDED_ROWS, PIECE, SEGMENT
 from paceline.kernels.cpu.target import LANES, PANEL
-from paceline.kernels.cpu.threads import address
+from paceline.kernels.cpu.threads import Threads, address
 from paceline.kernels.ops import Attention, Batch
 from paceline.memory import private_bytes, round_up
 
@@ -17,7 +17,7 @@ _LEAST_PART = 2 * SEGMENT
 
 
 class Pieces:
-    def __init__(self, max_rows: int, threads: int) -> None:
+    def __init__(self, max_rows: int, threads: Threads) -> None:
         self._threads, self._most_rows, self._kv_heads = threads, max_rows, 1
         self.bounds = np.zeros((max_rows, PIECE), np.int32)
         self._counts = np.zeros(4, np.int64)
@@ -41,15 +41,15 @@ class Pieces:
         pieces, parts = self._cut(batch), 1
         self.bounds[: (count := len(pieces))] = pieces
         tasks = count * self._kv_heads
-        if tasks % self._threads and len(batch.tokens) <= MAX_DIVIDED_ROWS:
-            wanted = -(-_TASKS_PER_THREAD * self._threads // tasks)
+        if tasks % self._threads.count and len(batch.tokens) <= MAX_DIVIDED_ROWS:
+            wanted = -(-_TASKS_PER_THREAD * self._threads.count // tasks)
             parts = max(1, min(wanted, int(batch.positions.max()) // _LEAST_PART))
         self._counts[:] = count, parts, count * parts, count * (parts > 1)
 
     def _cut(self, batch: Batch) -> list[tuple[int, int]]:
         """Long spans are cut into pieces. Neighbouring streams with a common prefix are joined."""
         pieces: list[tuple[int, int]] = []
-        most_joined = min(self._most_rows, -(-len(batch.table_starts) // self._threads))
+        most_joined = min(self._most_rows, -(-len(batch.table_starts) // self._threads.count))
         # The block that ends the first segment: the least that is worth sharing.
         marks = batch.block_tables[0].take(batch.table_starts + SEGMENT // BLOCK - 1, mode="clip")
         previous = None

@@ -22,7 +22,7 @@ class Sampler:
         self._masks = private_bytes(max_rows * 4 * mask_words).reshape(max_rows, -1)
         self._settings = np.zeros((max_rows, sampling.SETTINGS), np.float32)
         self._count = np.zeros(1, np.int64)
-        self._program = Program(threads.count)
+        self._program = Program(threads.most)
         arguments = lay_out(
             sampling.Sample,
             logits=logits.address,
@@ -34,7 +34,7 @@ class Sampler:
             masks=address(self._masks),
             mask_words=mask_words,
             tokens=address(self._tokens),
-            spare=self._program.keep(private_bytes(threads.count * 2 * logits.stride * 4)),
+            spare=self._program.keep(private_bytes(threads.most * 2 * logits.stride * 4)),
         )
         self._program.add(interpreter.SAMPLE, arguments, address(self._count), 1)
         self._program.finish()

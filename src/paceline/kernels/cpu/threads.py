@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.host import usable_cores
 from paceline.kernels.cpu import attention, linear
 from paceline.kernels.cpu.interpreter import COUNTER_STRIDE, Command, Job, Team, work
 from paceline.kernels.cpu.pointer import I64, Floats
@@ -41,6 +42,7 @@ class Program:
     """A list of commands. It keeps alive the memory that they point to."""
 
     def __init__(self, threads: int) -> None:
+        """`threads` is the most that may run it."""
         self._threads = threads
         self._commands: list[NDArray[np.int64]] = []
         self._kept: list[object] = []
@@ -61,7 +63,7 @@ class Program:
         self.add(code, arguments, address(_ONE), 1)
 
     def finish(self) -> None:
-        length = len(self._commands)
+        self.length = length = len(self._commands)
         # Not `private_bytes`, which would take a huge page for each of hundreds of programs.
         self.counters = np.zeros(length * (self._threads + 1) * COUNTER_STRIDE, np.int64)
         commands = self.keep(np.array(self._commands))
@@ -72,31 +74,23 @@ class Threads:
     """The calling thread and its helpers, which sleep between programs."""
 
     def __init__(self, count: int, stored: type[Floats]) -> None:
-        self.count = count
+        self.count = self.wanted = count  # any thread may change what is wanted
+        self.most = most = max(count, usable_cores())
         sizes = [round_up(4 * size, CACHE_LINE) for size in _WORKSPACE.values()]
-        self._memory = private_bytes(count * sum(sizes))
-        self._workspaces = address(self._memory) + np.cumsum([0, *sizes * count][:-1])
+        self._memory = private_bytes(most * sum(sizes))
+        self._workspaces = address(self._memory) + np.cumsum([0, *sizes * most][:-1])
         self._wake, self._returned = np.zeros((2, 16), np.int64)
         ctypes.CDLL(None).sem_init(ctypes.c_void_p(address(self._wake)), 0, 0)
         self._job = lay_out(Job, commands=0, length=0, counters=0)
-        self._team = lay_out(
-            Team,
-            threads=count,
-            workspaces=address(self._workspaces),
-            wake=address(self._wake),
-            job=address(self._job),
-            returned=address(self._returned),
-        )
-        self._pointer, self._stored = I64(address(self._team)), stored(0)
-        self._helpers = [
-            threading.Thread(target=self._work, args=[index], name="compute", daemon=True)
-            for index in range(1, count)
-        ]
-        for helper in self._helpers:
-            helper.start()
+        self._stored = stored(0)
+        self._hire()
 
     def run(self, program: Program) -> None:
-        program.counters.fill(0)
+        if (wanted := min(self.wanted, self.most)) != self.count:
+            self.close()
+            self.count = wanted
+            self._hire()
+        program.counters[: program.length * (self.count + 1) * COUNTER_STRIDE] = 0
         self._job[:] = program.job
         self._work(0)
 
@@ -105,6 +99,23 @@ class Threads:
         self._work(0)
         for helper in self._helpers:
             helper.join()
+
+    def _hire(self) -> None:
+        self._team = lay_out(
+            Team,
+            threads=self.count,
+            workspaces=address(self._workspaces),
+            wake=address(self._wake),
+            job=address(self._job),
+            returned=address(self._returned),
+        )
+        self._pointer = I64(address(self._team))
+        self._helpers = [
+            threading.Thread(target=self._work, args=[index], name="compute", daemon=True)
+            for index in range(1, self.count)
+        ]
+        for helper in self._helpers:
+            helper.start()
 
     def _work(self, thread: int) -> None:
         work(self._pointer, thread, self._stored)
