@@ -15,12 +15,11 @@ from clusters import Cluster, ask, bits, cold_bits, fresh_prompt
 from servers import Server, command, events, is_gone, wait_until
 
 from paceline.api.spec import ModelSpec
-from paceline.api.state import StateFolder
+from paceline.api.state import StateFolder, Stored
 from paceline.errors import StartupError
 from paceline.host import available_memory, usable_cores
 
 ADMIN = "--admin-key", "boss"
-SMALL = {"kv_cache_size": "32MiB"}
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -190,13 +189,14 @@ def test_launched_models_come_back_after_a_kill(random_model, tmp_path):
     with Server(None, *flags) as first:
         with ThreadPoolExecutor() as pool:
             launches = pool.map(
-                lambda it: first.launch(it[0], it[1], **SMALL),
+                lambda it: first.launch(*it),
                 [(random_model, "kept"), (lost, "lost")],
             )
             assert [it.json().get("error") for it in launches] == [None, None]
         assert first.http.post("/v1/models/kept/scale", json={"replicas": 2}).status_code == 200
         tuned = {"model": "kept", "lora_name": "tuned", "lora_path": str(adapter)}
         assert first.http.post("/v1/load_lora_adapter", json=tuned).status_code == 200
+        blocks = sum(it["blocks_total"] for it in first.replicas() if it["model"] == "kept")
         expected = cold_bits(first, prompt, model="tuned")
         second = subprocess.run(command(None, "--port", 0, *flags), capture_output=True, text=True)
         assert (second.returncode, "another server uses it" in second.stderr) == (1, True)
@@ -207,26 +207,27 @@ def test_launched_models_come_back_after_a_kill(random_model, tmp_path):
     shutil.rmtree(lost)
     with Server(None, *flags) as again:
         wait_until(lambda: again.states() == {"kept": "ready", "lost": "failed"})
-        assert len(again.replicas()) == 2
+        assert [it["blocks_total"] for it in again.replicas()] == [blocks // 2] * 2
+        assert again.launch(lost, "lost").status_code == 400
         assert cold_bits(again, prompt, model="tuned") == expected
         assert "lost failed: " in again.cli("list").stdout
         assert len(StateFolder(flags[1]).read_models()) == 2
         assert again.cli("stop", "lost").returncode == 0
-    assert [it.name for it in StateFolder(flags[1]).read_models()] == ["kept"]
+    assert [it.launch.name for it in StateFolder(flags[1]).read_models()] == ["kept"]
 
 
 def test_the_record_of_version_1_opens(tmp_path):
     state, model = StateFolder(tmp_path), {"model": "a/b", "prefill": 1, "decode": 2}
     model |= {"kv_cache_size": 1024, "lora_modules": {"x": "/y"}, "served_model_name": "c"}
-    text = json.dumps({"version": 1, "models": [model]}, indent=1)
+    text = json.dumps({"version": 1, "models": [{"launch": model, "cache_bytes": 7}]}, indent=1)
     (tmp_path / "models.json").write_text(text, "utf-8-sig", newline="\r\n")
-    assert state.read_models() == [ModelSpec(**model)]
+    assert state.read_models() == [Stored(launch=ModelSpec(**model), cache_bytes=7)]
     state.write_models(state.read_models())
     assert json.loads((tmp_path / "models.json").read_text()) == json.loads(text)
     for text, cause in [
         ('{"version": 2}', "version 2"),
         ("{", "not valid JSON"),
-        ('{"version": 1, "models": [{"model": 3}]}', "model: "),
+        ('{"version": 1, "models": [{"launch": {"model": 3}}]}', "remove model 1 in"),
     ]:
         (tmp_path / "models.json").write_text(text)
         with pytest.raises(StartupError, match=cause):

@@ -11,6 +11,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
+from types import SimpleNamespace
 
 import diffusers
 import numpy as np
@@ -26,6 +27,7 @@ from servers import command, wait_until
 from paceline.diffusion.loading import Checkpoint
 from paceline.diffusion.lockstep import Lockstep
 from paceline.diffusion.plans import held_bytes
+from paceline.diffusion.prompts import Prompts
 from paceline.diffusion.studio import Studio
 from paceline.errors import StartupError
 from paceline.models.pipeline_folder import require_loadable
@@ -257,6 +259,7 @@ def test_bad_edits_and_other_routes(servers):
     server, good = servers("sd3", "-tp", 1), file_of(NOISE)
     for files, cause in [
         ({"image": ("a.png", good[1][:200])}, "image can't be read"),
+        ({"image": good, "extra_body": {"num_inference_steps": 1}}, "leave none to run"),
         ({"image": [good, good]}, "one image"),
         ({"image": good, "mask": file_of(Image.new("L", (8, 8), 255))}, "the mask is 8x8"),
         ({"image": good, "mask": file_of(Image.new("L", NOISE.size))}, "no transparent or white"),
@@ -355,6 +358,31 @@ def test_step_caching_changes_the_picture_a_little(folders, family):
     assert distance(paint(folders[family], EngineOptions(step_cache=1e-9), **settings), plain) == 0
 
 
+def test_no_picture_depends_on_anothers_seed(folders):
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folders["sd3"])
+    pipeline.scheduler.register_to_config(stochastic_sampling=True)
+    studio = Studio(pipeline, Lockstep(0, []), torch.float32, 0)
+    painting = Painting("generate", STEPS, {"prompt": "a"})
+    with pytest.raises(RuntimeError, match="another's seed"):  # so each is painted alone
+        studio.paint([Submit(it, b"", 0, Sampling(0, it, painting=painting)) for it in (1, 2)])
+    assert studio.batch_limit(painting) == 1
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3])
+def test_a_list_of_the_pipelines_own_is_not_dealt_out_to_the_prompts(rows):
+    def encode_prompt(prompt, instructions):
+        prompts = [prompt] if isinstance(prompt, str) else prompt
+        return (torch.tensor([[len(it + "".join(instructions))] for it in prompts]),)
+
+    pipeline, prompts = (
+        SimpleNamespace(encode_prompt=encode_prompt),
+        Prompts(Lockstep(0, []), "cpu"),
+    )
+    prompts.serve(pipeline)
+    prompts.tenants, prompts.texts = [""] * rows, [texts := ["a", "bb", "ccc"][:rows]]
+    assert pipeline.encode_prompt(texts, ["x", "yy"])[0].tolist() == [[4], [5], [6]][:rows]
+
+
 def test_16_bits_are_kept(tmp_path):
     folder = tiny_pipelines.save(tmp_path, "flux", torch.bfloat16)
     assert Checkpoint(folder, EngineOptions()).dtype == torch.bfloat16
@@ -365,8 +393,9 @@ def test_folders_as_people_save_them(folders, tmp_path):
     folder = shutil.copytree(folders["flux"], tmp_path / "copy")
     for path in folder.rglob("*.json"):
         path.write_text(path.read_text().replace("\n", "\r\n"), "utf-8-sig")
-    for path in folder.glob("[tv]*r*/*.safetensors"):
-        path.rename(path.with_suffix(".fp16.safetensors"))
+    for part, variant in {"text_encoder": "fp16", "transformer": "bf16"}.items():
+        (path,) = (folder / part).glob("*.safetensors")
+        path.rename(path.with_suffix(f".{variant}.safetensors"))
     (folder / "vae/._config.json").write_bytes(b"\0\5\x16\7\xff")
     assert distance(paint(folder), reference(folders["flux"], "an owl", 7)) == 0
 

@@ -81,6 +81,8 @@ def test_roles_and_adapters(keyed, client, random_model, tmp_path):
     model, config = RESTfulClient(keyed.url, api_key="user").get_model(uid), {"max_tokens": 2}
     assert model.generate("x" * 200, config)["usage"]["prompt_tokens_details"]["pulled_tokens"]
     assert model.generate("x", config | {"lora_name": "tuned"})["model"] == "tuned"
+    with pytest.raises(RuntimeError, match="no adapter of pd"):
+        model.generate("x", config | {"lora_name": "pd"})
 
 
 def test_embeddings_and_reranking(client):

@@ -1,7 +1,9 @@
 """The cores, memory and folders that this process may really use, containers included."""
 
+import ctypes
 import importlib.util
 import os
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from paceline.errors import StartupError
 
 ROOT = Path("/")
 PROCESS_BYTES = 400 << 20  # one process's libraries and tables
+_PR_SET_PDEATHSIG = 1
 _WORKING_MEMORY = 128 << 20  # activations, logits and the like
 
 
@@ -54,6 +57,10 @@ def require_memory(size: int, purpose: str, available: int) -> None:
             f"not enough memory: {purpose} need {format_size(size + _WORKING_MEMORY)}, "
             f"and {format_size(available)} is available"
         )
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def require_extra(extra: str, module: str, need: str) -> None:

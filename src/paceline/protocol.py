@@ -9,6 +9,7 @@ FRAME_HEADER = struct.Struct("<I")  # the length of the MessagePack that follows
 
 DType: TypeAlias = Literal["auto", "bfloat16", "float16", "float32"]
 Rounding: TypeAlias = Literal["int8", "int4"] | None
+EngineName: TypeAlias = Literal["native", "vllm"]
 Finish: TypeAlias = Literal["stop", "length"]
 Role: TypeAlias = Literal["both", "prefill", "decode"]
 Transport: TypeAlias = Literal["auto", "tcp", "nixl"]
@@ -20,6 +21,7 @@ Span: TypeAlias = tuple[int, int]  # a start and a stop
 MAX_CHUNK = 576  # the most prompt tokens in a step, on a CPU
 MAX_ADAPTERS = 1024
 MAX_ADAPTER_RANK = 512
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 HEARTBEAT_SECONDS = 0.5
 LOOPBACK = "127.0.0.1"
 DISK = "disk"  # as the source of a pull
@@ -50,9 +52,13 @@ class Budget(msgspec.Struct, frozen=True):
     seat: int = 0  # among the host's ranks, which take the GPUs in turn
     first_seat: int = 0  # of these processes
     cache_share: float = 0.5  # of what the weights leave
+    usual_cache: int | None = None  # a replica's when it last ran, which goes before that share
 
 
 class EngineOptions(msgspec.Struct, frozen=True):
+    engine: EngineName = "native"
+    vllm_arguments: dict[str, str] = {}  # by vLLM's own names, and as on its command line
+    ray_address: str | None = None  # if vLLM is to place its own ranks there
     device: str = "cpu"
     dtype: DType = "auto"
     rounding: Rounding = None
@@ -146,6 +152,7 @@ class Painting(msgspec.Struct, frozen=True):
 class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     max_tokens: int
     seed: int = 0
+    is_seeded: bool = False  # by its client, who may ask again
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
@@ -162,6 +169,11 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     thinking_limit: ThinkingLimit | None = None
     reading: Reading | None = None
     painting: Painting | None = None
+
+    @property
+    def remembers_output(self) -> bool:
+        """Its next token depends on where in its text the output began."""
+        return bool(self.grammar or self.presence_penalty or self.frequency_penalty)
 
 
 class Embeddings(msgspec.Struct, frozen=True, array_like=True):
@@ -327,6 +339,8 @@ class Facts(msgspec.Struct, frozen=True):
     chunk: int = MAX_CHUNK
     largest_chunk: int = MAX_CHUNK  # for tokens that see each other
     adaptable: dict[str, tuple[int, ...]] = {}  # the shapes of linear layers, by module
+    max_adapter_rank: int = MAX_ADAPTER_RANK
+    replays_output: bool = True  # so that it can go on with any request of another replica's
     reading: Reading | None = None
     vector_size: int = 0
     easel: Easel | None = None

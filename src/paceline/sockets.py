@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import psutil
+
 from paceline.protocol import Address, Network
 
 PATIENCE_SECONDS = 2  # for the other end to go on with something that it has begun
@@ -96,6 +98,11 @@ def receive_into(connection: socket.socket, buffer: memoryview) -> None:
         if not count:
             raise ConnectionError("the other end closed the link")
         buffer = buffer[count:]
+
+
+def interface_of(host: str) -> str:
+    interfaces = psutil.net_if_addrs().items()
+    return next(name for name, own in interfaces if any(it.address == host for it in own))
 
 
 def _family(host: str) -> socket.AddressFamily:

@@ -66,9 +66,14 @@ class Access:
             raise RequestError(message, status=403)
 
 
+def is_admin(request: Request) -> bool:
+    return request.app.state.access.is_admin(request.scope["tenant"])
+
+
 async def _require_admin(request: Request) -> None:
-    if not request.app.state.access.is_admin(request.scope["tenant"]):
-        raise RequestError("this route needs the key of --admin-key", status=403)
+    if not is_admin(request):
+        message = "this route needs the key that the server was given as --admin-key"
+        raise RequestError(f"{message}; with only --api-key, nobody may use it", status=403)
 
 
 ADMIN_ONLY = [Depends(_require_admin)]

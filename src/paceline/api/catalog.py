@@ -9,7 +9,7 @@ from cachetools import LRUCache
 from paceline.api.hosted import Hosted, Premises
 from paceline.api.served import Served
 from paceline.api.spec import Counts, ModelSpec
-from paceline.api.state import StateFolder
+from paceline.api.state import StateFolder, Stored
 from paceline.errors import RequestError, StartupError, one_line
 from paceline.models.peft import Adapter
 
@@ -27,20 +27,20 @@ class Catalog:
         self.models: dict[str, Hosted] = {}
         self.first: Hosted | None = None  # the command line's, which is not recorded
         self.failures: LRUCache[str, str] = LRUCache(64)  # of launches, for those who ask later
-        self._recorded: dict[str, ModelSpec] = {}
+        self._recorded: dict[str, Stored] = {}
         self._is_closed = False
 
     def open(self, first: ModelSpec | None) -> None:
         """Begin to load that model, and those that were launched before."""
         if self._state.is_ours:
-            self._recorded = {it.name: it for it in self._state.read_models()}
+            self._recorded = {it.launch.name: it for it in self._state.read_models()}
         if first:
-            self.first = self._begin(first, _FIRST_CACHE_SHARE)
-        for spec in self._recorded.values():
+            self.first = self._begin(Hosted(first, self.premises, _FIRST_CACHE_SHARE))
+        for spec, cache_bytes in ((it.launch, it.cache_bytes) for it in self._recorded.values()):
             if self._taken(spec):
                 log.warning("%s is not brought back: the command line takes its name.", spec.name)
             else:
-                self._begin(spec, _LAUNCHED_CACHE_SHARE)
+                self._begin(Hosted(spec, self.premises, _LAUNCHED_CACHE_SHARE, cache_bytes))
 
     def launch(self, spec: ModelSpec) -> Hosted:
         if self._is_closed:
@@ -50,7 +50,9 @@ class Catalog:
         if name := self._taken(spec):
             raise RequestError(f"the name {name!r} is taken", status=409, code="model_exists")
         self.failures.pop(spec.name, None)
-        return self._begin(spec.anchored(), _LAUNCHED_CACHE_SHARE, is_new=True)
+        return self._begin(
+            Hosted(spec.anchored(), self.premises, _LAUNCHED_CACHE_SHARE), is_new=True
+        )
 
     async def scale(self, name: str, counts: Counts) -> None:
         self.find(self.hosted(name).name)
@@ -58,10 +60,12 @@ class Catalog:
         await outcome(hosted.change(hosted.scale(counts, lambda: self._note_change(hosted))))
 
     async def stop(self, name: str) -> None:
+        if name in self._recorded and name not in self.models:  # the command line took its name
+            return self._forget(name)
         if (hosted := self.hosted(name)).state == "stopping":
             raise RequestError(f"{name} is being stopped", status=409)
         if name in self._recorded and hosted is not self.first:
-            self._record({own: it for own, it in self._recorded.items() if own != name})
+            self._forget(name)
         await hosted.stop(STOP_SECONDS, RequestError(f"{name} was stopped", status=503))
         self.models.pop(name, None)
         self.first = None if hosted is self.first else self.first
@@ -84,9 +88,7 @@ class Catalog:
         if not (hosted := self._owner(name)):
             raise self._unknown(name)
         if hosted.state in ("failed", "stopping"):
-            raise RequestError(
-                f"{name} is not served: {hosted.error or 'it is being stopped'}", status=503
-            )
+            raise RequestError(f"{name} is not served: its state is {hosted.state}", status=503)
         if hosted.state != "ready":
             raise RequestError("the model is still loading", status=503, code="model_loading")
         return hosted.served[name]
@@ -114,16 +116,18 @@ class Catalog:
         hosted.remove_adapter(name)
         self._note_change(hosted)
 
-    def _begin(self, spec: ModelSpec, cache_share: float, is_new: bool = False) -> Hosted:
-        self.models[spec.name] = hosted = Hosted(spec, self.premises, cache_share)
+    def _begin(self, hosted: Hosted, is_new: bool = False) -> Hosted:
+        self.models[hosted.name] = hosted
         hosted.starting = hosted.change(self._start(hosted, is_new))
         return hosted
 
     async def _start(self, hosted: Hosted, is_new: bool) -> None:
         try:
+            if self.first and self.first is not hosted:  # which takes its share of the memory first
+                await asyncio.wait([self.first.starting])
             await hosted.start()
             if is_new:
-                self._record(self._recorded | {hosted.name: hosted.spec})
+                self._remember(hosted)
         except Exception as error:
             if not isinstance(error, StartupError | RequestError):
                 log.exception("Starting %s met an internal error.", hosted.name)
@@ -131,7 +135,8 @@ class Catalog:
             hosted.state, hosted.error, hosted.total_bytes = "failed", one_line(error), 0
             if hosted is not self.first:
                 log.warning("%s failed to start: %s", hosted.name, hosted.error)
-            if is_new:  # one that was served before stays recorded: its disk may only be unmounted
+            # One that was served before stays recorded: its disk may only be unmounted.
+            if is_new and hosted.name not in self._recorded:
                 self.failures[hosted.name] = hosted.error
                 self.models.pop(hosted.name, None)
         else:
@@ -141,12 +146,19 @@ class Catalog:
     def _note_change(self, hosted: Hosted) -> None:
         if hosted is not self.first and hosted.state == "ready":
             try:
-                self._record(self._recorded | {hosted.name: hosted.spec})
+                self._remember(hosted)
             except StartupError as error:
                 message = f"it is changed, but only until a restart: {error}"
                 raise RequestError(message, status=500) from error
 
-    def _record(self, specs: dict[str, ModelSpec]) -> None:
+    def _remember(self, hosted: Hosted) -> None:
+        stored = Stored(launch=hosted.spec, cache_bytes=hosted.cache_bytes)
+        self._record(self._recorded | {hosted.name: stored})
+
+    def _forget(self, name: str) -> None:
+        self._record({own: it for own, it in self._recorded.items() if own != name})
+
+    def _record(self, specs: dict[str, Stored]) -> None:
         self._state.write_models(specs.values())
         self._recorded = specs
 

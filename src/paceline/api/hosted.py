@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+from msgspec.structs import replace
+
 from paceline.api.pipeline import ServedPipeline
 from paceline.api.preflight import least_held, require_servable
 from paceline.api.served import Served, ServedModel, TextSide
@@ -26,6 +28,7 @@ from paceline.models.folder import LIBRARY_LOCK
 from paceline.models.hub import locate, locate_adapter
 from paceline.models.peft import Adapter, read_adapter
 from paceline.models.pipeline_folder import is_pipeline
+from paceline.vllm_engine.support import require_supported_vllm, with_room_for
 
 log = logging.getLogger("paceline")
 State: TypeAlias = Literal["starting", "downloading", "loading", "ready", "stopping", "failed"]
@@ -47,17 +50,28 @@ class Premises:
 class Hosted:
     starting: asyncio.Task[None]  # its catalog's
 
-    def __init__(self, spec: ModelSpec, premises: Premises, cache_share: float) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        premises: Premises,
+        cache_share: float,
+        usual_cache: int | None = None,
+    ) -> None:
         self.spec, self.name, self._premises = spec, spec.name, premises
         self._engine = spec.engine_options(premises.device, premises.trust_remote_code)
+        ray_address, is_vllm = premises.ray_address, spec.engine == "vllm"
+        if is_vllm and any(shape.pp > 1 for _, shape in spec.duties):
+            self._engine, ray_address = replace(self._engine, ray_address=ray_address), None
         self._layout = Layout(
             spec.duties,
             spec.threads,
             spec.routing,
             spec.kv_transport,
             spec.disk,
-            premises.ray_address,
+            ray_address,
             cache_share,
+            usual_cache,
+            starts_own_ranks=is_vllm,
         )
         self.deployment: Deployment | None = None
         self.served: dict[str, Served] = {}  # once it answers: itself, and under each adapter
@@ -67,6 +81,12 @@ class Hosted:
         self.on_progress: Callable[[str, int, int], None] = lambda state, done, total: None
         self._scaling = asyncio.Lock()
         self._changes: set[asyncio.Task[None]] = set()
+
+    @property
+    def cache_bytes(self) -> int:
+        """A replica's, on average."""
+        replicas = self.served[self.name].deployment.replicas
+        return sum(it.cache_bytes for it in replicas) // len(replicas)
 
     def change(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Do what `stop` has to interrupt."""
@@ -78,11 +98,13 @@ class Hosted:
         """If it raises, call `release`."""
         spec, premises, engine = self.spec, self._premises, self._engine
         launcher, quota = self._launcher(), Quota(spec.max_num_queued_reqs, premises.tenants)
+        adapters = {name: await fetch_adapter(path) for name, path in spec.lora_modules.items()}
+        if engine.engine == "vllm" and adapters:
+            engine = with_room_for(engine, adapters.values())
         deployment = Deployment(self.name, engine, self._layout, launcher, quota, premises.cores)
         self.deployment = deployment
         deployment.begin()
         await launcher.open()
-        adapters = {name: await fetch_adapter(path) for name, path in spec.lora_modules.items()}
         self._folder = folder = await self._fetch(launcher.is_local)
         self._note_progress("loading", 0, 0)
         text = None if is_pipeline(folder) else await asyncio.to_thread(self._read_text_side)
@@ -115,6 +137,7 @@ class Hosted:
             )
             await self.served[self.name].deployment.scale(wanted.duties)
             self.spec = self.spec.scaled(counts)  # its adapters may have changed meanwhile
+            log.info("Scaled %s to %s.", self.name, counts.model_dump(exclude_defaults=True))
             on_scaled()
 
     async def stop(self, patience_seconds: float, error: RequestError) -> None:
@@ -141,7 +164,7 @@ class Hosted:
         base = self.served[self.name]
         assert isinstance(base, ServedModel)
         deployment = base.deployment
-        adapter.require_fit(self.spec.model, deployment.facts.adaptable)
+        adapter.require_fit(self.spec.model, deployment.facts)
         # Each replica holds it as it arrives, and then packed.
         copies = 3 * len(deployment.replicas) if deployment.launcher.is_local else 1
         require_memory(copies * adapter.size, "the adapter's copies", available_memory())
@@ -164,6 +187,8 @@ class Hosted:
         if self._layout.transport == "nixl":
             require_extra("nixl", "nixl", "--kv-transport nixl needs NIXL")
         if not self._layout.ray_address:
+            if self.spec.engine == "vllm":
+                require_supported_vllm()
             return LocalLauncher(self._layout, self._premises.machine)
         from paceline.cluster.launchers.ray import RayLauncher
 

@@ -46,13 +46,23 @@ def find_pipeline(request: Request, name: str | None) -> ServedPipeline:
     return model
 
 
+def _generator(request: Request, body: Generation) -> ServedModel:
+    model = find_model(request, body.model, "generate")
+    if not body.lora_name:
+        return model
+    adapted = find_model(request, body.lora_name)
+    if not adapted.adapter or adapted.deployment is not model.deployment:
+        raise RequestError(f"{adapted.name} is no adapter of {model.name}", param="lora_name")
+    return adapted
+
+
 def _other_kind(model: Served) -> RequestError:
     return RequestError(f"{model.name} is a model for {_ROUTES[model.task]}", param="model")
 
 
 async def chat_job(request: Request, body: ChatRequest, clamp: bool = False) -> Job:
     """With `clamp`, `max_tokens` is lowered to what the context has room for."""
-    model = find_model(request, body.model, "generate")
+    model = _generator(request, body)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", param="top_logprobs")
     files = await image_files(request, model, body.messages)
@@ -99,7 +109,7 @@ async def chat_tokens(
 
 async def completion_job(request: Request, body: CompletionRequest) -> Job:
     model, echoed = (
-        find_model(request, body.model, "generate"),
+        _generator(request, body),
         body.logprobs if body.echo else None,
     )
 

@@ -53,7 +53,10 @@ async def scale(name: str, body: Counts, request: Request) -> dict[str, Any]:
     try:
         await catalog.scale(name, body)
     except StartupError as error:
-        raise RequestError(str(error), code="scale_failed") from error
+        log.warning("%s was not scaled: %s", name, error)
+        raise RequestError(
+            f"a new replica could not start: {error}", code="scale_failed"
+        ) from error
     return {"id": name, "replicas": catalog.find(name).deployment.describe_replicas()}
 
 

@@ -1,6 +1,7 @@
 """An image model that can answer: its limits, and what it is asked for each request."""
 
 import math
+from typing import Any
 
 from PIL import Image
 
@@ -42,13 +43,12 @@ class ServedPipeline(Served):
             message = f"this model's pipeline takes no {unknown[0]}"
             raise RequestError(message, code="unsupported_parameter", param=unknown[0])
         size = self._checked(body.size) if body.size else None
-        if sources and "strength" in taken:  # it paints over the image, at the picture's size
-            size = size or self._checked(self._fitted(sources["image"].size))
-            sources = {
-                name: it.resize(size, Image.Resampling.LANCZOS) for name, it in sources.items()
-            }
-        elif sources:
-            fitted = self._checked(self._fitted(sources["image"].size, MAX_AREA))
+        if sources:
+            _require_a_step(taken | settings)
+            shape = sources["image"].size
+            size = size or self._checked(self._fitted(shape))
+            # With a strength it paints over the image. Otherwise it only looks at it.
+            fitted = size if "strength" in taken else self._checked(self._fitted(shape, MAX_AREA))
             sources = {
                 name: it.resize(fitted, Image.Resampling.LANCZOS) for name, it in sources.items()
             }
@@ -61,11 +61,12 @@ class ServedPipeline(Served):
     def warnings(self, painting: Painting) -> list[str]:
         """Of fields that diffusers takes, but that change nothing in this model's pictures."""
         settings = self.easel.modes[painting.mode] | painting.settings
-        scale = "true_cfg_scale" if "true_cfg_scale" in settings else "guidance_scale"
-        is_guided = not isinstance(value := settings.get(scale), int | float) or value > 1
+        is_guided = (
+            not isinstance(scale := settings.get("true_cfg_scale"), int | float) or scale > 1
+        )
         has_negative, found = "negative_prompt" in painting.texts, []
         if has_negative and not is_guided:
-            found.append(f"negative_prompt has no effect unless {scale} is above 1")
+            found.append("negative_prompt has no effect unless true_cfg_scale is above 1")
         if "true_cfg_scale" in painting.settings and is_guided and not has_negative:
             found.append("true_cfg_scale has no effect without a negative_prompt")
         if "guidance_scale" in painting.settings and self.easel.ignores_guidance:
@@ -94,3 +95,10 @@ class ServedPipeline(Served):
         scale = min(1, math.sqrt(area / math.prod(size)), self._longest_side / max(size))
         width, height = (max(int(it * scale) // step, -(-MIN_SIDE // step)) * step for it in size)
         return width, height
+
+
+def _require_a_step(settings: dict[str, Any]) -> None:
+    steps, strength = settings.get("num_inference_steps"), settings.get("strength")
+    if steps and strength and steps * strength < 1:
+        message = f"{steps} steps at a strength of {strength} leave none to run: raise either"
+        raise RequestError(message, param="strength")

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from paceline.api.spec import ModelSpec
 from paceline.errors import StartupError
-from paceline.models.folder import needs_own_code, read_config, text_settings
-from paceline.models.hub import STREAMED
+from paceline.models.folder import needs_own_code, pools, read_config, text_settings
+from paceline.models.hub import STREAMED, require_native
 from paceline.models.pipeline_folder import is_pipeline, require_loadable
 from paceline.models.pooling import read_pooling
 from paceline.models.quantization import require_roundable
@@ -21,6 +21,11 @@ def require_servable(spec: ModelSpec, is_trusted: bool, folder: Path) -> None:
         return require_loadable(folder, is_trusted, spec.tensor_parallel_size)
     if spec.step_cache:
         raise StartupError("--step-cache is for image models")
+    if spec.engine == "vllm":
+        if pools(folder, read_config(folder)):
+            raise StartupError("--engine vllm is for models that generate text")
+        return
+    require_native(folder, spec.model)
     needs_own_code(folder, is_trusted)
     if spec.quantization:
         require_roundable(folder, bool(read_pooling(folder)))
@@ -40,6 +45,7 @@ def least_held(engine: EngineOptions, is_local: bool) -> float:
 
 def _require_fit_for_pictures(spec: ModelSpec) -> None:
     given = {
+        "--engine vllm": spec.engine == "vllm",
         "--quantization": spec.quantization,
         "--max-model-len": spec.max_model_len,
         "--chat-template": spec.chat_template,

@@ -197,12 +197,7 @@ class Generation(Body):
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-
-    @classmethod
-    def respelled(cls, body: dict[str, Any]) -> dict[str, Any]:
-        """Xinference names an adapter apart from its model."""
-        adapter = body.get("lora_name")
-        return body | {"model": adapter, "lora_name": None} if adapter else body
+    lora_name: str | None = None  # as Xinference names an adapter of `model`
 
 
 class CompletionRequest(Generation):

@@ -41,7 +41,10 @@ class TextSide:
         self, folder: Path, chat_template: str | None, options: EngineOptions = _PLAIN
     ) -> None:
         config, self.pooling = read_config(folder), read_pooling(folder)
-        self.tokenizer = Tokenizer(folder, needs_own_code(folder, options.trust_remote_code))
+        runs_code = options.trust_remote_code
+        self.tokenizer = Tokenizer(
+            folder, runs_code if options.engine == "vllm" else needs_own_code(folder, runs_code)
+        )
         self.plain_texts = PlainTexts(self.tokenizer, self.pooling) if self.pooling else None
         sees = config["model_type"] in VISION_FAMILIES
         if options.image_settings and not sees:
@@ -184,6 +187,7 @@ class ServedModel(Served):
         return Sampling(
             max_tokens=max_tokens,
             seed=secrets.randbits(64) if body.seed is None else body.seed % 2**64,
+            is_seeded=body.seed is not None,
             logit_bias=body.logit_bias,
             min_tokens=body.min_tokens,
             stop_tokens=stop_tokens,

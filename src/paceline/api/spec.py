@@ -1,5 +1,6 @@
 """How one model is to be served: the same for `serve`, `launch`, the REST route and the record."""
 
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +17,15 @@ from pydantic import (
 )
 
 from paceline.api.schemas import Body, JsonObject, parsed
-from paceline.protocol import DiskOptions, EngineOptions, Role, Shape, Transport
+from paceline.protocol import DiskOptions, EngineName, EngineOptions, Role, Shape, Transport
 
 _DISK_BYTES = 10 << 30
 _MAX_NAME_LENGTH = 1024
+_OURS_TO_SET = {
+    *("trust_remote_code", "tokenizer", "skip_tokenizer_init", "kv_transfer_config", "block_size"),
+    *("kv_cache_memory_bytes", "data_parallel_size", "distributed_executor_backend"),
+    *("structured_outputs_config", "runner", "convert", "logprobs_mode"),
+}
 
 
 @dataclass(frozen=True)
@@ -43,16 +49,27 @@ def _size(value: object) -> int:
     return size
 
 
-def _adapters(values: object) -> object:
+def _pairs(values: object) -> object:
     if not isinstance(values, list):
         return values
-    adapters: dict[str, str] = {}
-    for value in values:
-        name, _, path = str(value).partition("=")
-        if not name or not path or name in adapters:
-            raise ValueError(f"it takes NAME=PATH, each name once, not {value!r}")
-        adapters[name] = path
-    return adapters
+    pairs: dict[str, str] = {}
+    for pair in values:
+        name, _, value = str(pair).partition("=")
+        if not name or not value or name in pairs:
+            raise ValueError(f"it takes NAME=VALUE, each name once, not {pair!r}")
+        pairs[name] = value
+    return pairs
+
+
+def _engine_arguments(given: dict[str, Any]) -> dict[str, str]:
+    arguments = {
+        name.lstrip("-").replace("-", "_"): it if isinstance(it, str) else json.dumps(it)
+        for name, it in given.items()
+    }
+    for name in arguments:
+        if name in ModelSpec.model_fields or name in _OURS_TO_SET:
+            raise ValueError(f"{name} is Paceline's to set; use its own option, if it has one")
+    return arguments
 
 
 def checked_name(name: str) -> str:
@@ -89,6 +106,13 @@ class ModelSpec(Counts):
     model: Name
     served_model_name: Annotated[Name | None, Flag("Model", "Its name in the API.")] = None
     revision: Annotated[Name | None, Flag("Model", "A branch, tag or commit.")] = None
+    engine: Annotated[EngineName, Flag("Model", "What computes in a replica.")] = "native"
+    engine_arg: Annotated[
+        dict[str, Any],
+        BeforeValidator(_pairs),
+        AfterValidator(_engine_arguments),
+        Flag("Model", "One of vLLM's own arguments. Repeatable.", None, list[str], "NAME=VALUE"),
+    ] = {}
     device: Annotated[
         Device, Flag("Model", "Where to compute. auto is cuda if there is a GPU.")
     ] = "auto"
@@ -97,8 +121,8 @@ class ModelSpec(Counts):
         Flag("Model", "Of weights and cache. auto keeps the checkpoint's."),
     ] = "auto"
     quantization: Annotated[
-        Literal["int8", "int4"] | None,
-        Flag("Model", "Round the weights at load: faster, and less exact.", "-q"),
+        Name | None,
+        Flag("Model", "int8 or int4, or one of vLLM's: round the weights at load.", "-q"),
     ] = None
     max_model_len: Annotated[
         int | None, Flag("Model", "The context, in tokens. By default the model's.")
@@ -112,7 +136,7 @@ class ModelSpec(Counts):
     chat_template: Annotated[str | None, Flag("Model", "A Jinja file, or its text.")] = None
     lora_modules: Annotated[
         dict[Name, Name],
-        BeforeValidator(_adapters),
+        BeforeValidator(_pairs),
         Flag(
             "Model", "LoRA adapters, to serve under these names.", None, list[str], "NAME=PATH..."
         ),
@@ -175,12 +199,18 @@ class ModelSpec(Counts):
 
     @model_validator(mode="after")
     def _require_companions(self) -> Self:
+        if self.engine == "native" and self.quantization not in (None, "int8", "int4"):
+            raise ValueError(f"--quantization is int8 or int4, not {self.quantization!r}")
+        if self.engine == "native" and self.engine_arg:
+            raise ValueError("--engine-arg needs --engine vllm")
         if self.kv_disk_size and not self.kv_disk:
             raise ValueError("--kv-disk-size needs --kv-disk")
         if not self.prefill and any(
             [self.prefill_tp, self.prefill_pp, self.decode_tp, self.decode_pp]
         ):
             raise ValueError("a role's own -tp or -pp needs --prefill and --decode")
+        if self.served_model_name and self.name.endswith("/progress"):
+            raise ValueError("a model's name can't end in /progress, which is a route")
         if self.name in self.lora_modules:
             raise ValueError(
                 f"the name {self.name!r} is taken by the model, so no adapter can have it"
@@ -208,12 +238,16 @@ class ModelSpec(Counts):
     def engine_options(self, default_device: str, trust_remote_code: bool) -> EngineOptions:
         aliases: dict[str, Any] = {"half": "float16", "float": "float32"}
         spill = self.kv_offloading_size
+        rounding: Any = self.quantization if self.engine == "native" else None
+        theirs = {"quantization": self.quantization} if self.quantization and not rounding else {}
         return EngineOptions(
+            engine=self.engine,
+            vllm_arguments=self.engine_arg | theirs,
             device=default_device if self.device == "auto" else self.device,
             gpu_share=self.gpu_memory_utilization,
             spill_bytes=None if spill is None else int(spill * 2**30),
             dtype=aliases.get(self.dtype, self.dtype),
-            rounding=self.quantization,
+            rounding=rounding,
             max_model_len=self.max_model_len,
             max_num_seqs=self.max_num_seqs,
             kv_cache_bytes=self.kv_cache_size,

@@ -9,12 +9,20 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from pydantic import Field
+
 from paceline.api.errors import translated
+from paceline.api.schemas import Body
 from paceline.api.spec import ModelSpec
 from paceline.errors import RequestError, StartupError
 from paceline.models.folder import read_json, read_text
 
 _VERSION = 1
+
+
+class Stored(Body):
+    launch: ModelSpec
+    cache_bytes: int | None = Field(None, ge=0)  # a replica's, so that all fit as they did
 
 
 class StateFolder:
@@ -47,7 +55,7 @@ class StateFolder:
             path.chmod(0o600)
         return key
 
-    def read_models(self) -> list[ModelSpec]:
+    def read_models(self) -> list[Stored]:
         if not self._models.exists():
             return []
         record = read_json(self._models)
@@ -57,13 +65,17 @@ class StateFolder:
             )
         if not isinstance(models := record.get("models"), list):
             raise StartupError(f"{self._models} has no list of models")
-        try:
-            return [translated(ModelSpec, it) for it in models]
-        except RequestError as error:
-            raise StartupError(f"a model in {self._models} is not valid: {error}") from error
+        stored = []
+        for number, fields in enumerate(models, 1):
+            try:
+                stored.append(translated(Stored, fields))
+            except RequestError as error:
+                where = f"model {number} in {self._models}"
+                raise StartupError(f"mend or remove {where}: {error}") from error
+        return stored
 
-    def write_models(self, specs: Iterable[ModelSpec]) -> None:
-        models = [it.model_dump(exclude_defaults=True) for it in specs]
+    def write_models(self, stored: Iterable[Stored]) -> None:
+        models = [it.model_dump(exclude_defaults=True) for it in stored]
         self._write(
             self._models, json.dumps({"version": _VERSION, "models": models}, indent=2) + "\n"
         )

@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from paceline.api.access import is_admin
 from paceline.api.catalog import Catalog
 from paceline.api.hosted import Hosted
 from paceline.api.served import Served
@@ -38,28 +39,28 @@ async def models(request: Request) -> dict[str, Any]:
     catalog: Catalog = request.app.state.catalog
     if catalog.first and not catalog.first.starting.done():
         catalog.find(catalog.first.name)  # scripts wait on this route, as they do for vLLM
-    return {"object": "list", "data": [_describe(catalog, it) for it in catalog.listed()]}
+    return {"object": "list", "data": [_describe(request, it) for it in catalog.listed()]}
 
 
 @router.get("/v1/models/{name:path}/progress")
 async def progress(name: str, request: Request) -> dict[str, Any]:
     catalog: Catalog = request.app.state.catalog
-    if name not in catalog.models and name in catalog.failures:
+    if name not in catalog.models and name in catalog.failures and is_admin(request):
         raise RequestError(catalog.failures[name], code="launch_failed")
-    return _standing(catalog.hosted(name))
+    return _standing(request, catalog.hosted(name))
 
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, request: Request) -> dict[str, Any]:
     catalog: Catalog = request.app.state.catalog
-    return _describe(catalog, catalog.find(name))
+    return _describe(request, catalog.find(name))
 
 
 @router.get("/v1/cluster")
 async def cluster(request: Request) -> dict[str, Any]:
     return {
         "replicas": [it for own in _deployments(request) for it in own.describe_replicas()],
-        "models": list(map(_standing, request.app.state.catalog.models.values())),
+        "models": [_standing(request, it) for it in request.app.state.catalog.models.values()],
     }
 
 
@@ -72,9 +73,8 @@ async def auth(request: Request) -> dict[str, bool]:
 @router.get("/v1/cluster/requests")
 async def requests(request: Request) -> dict[str, Any]:
     """The latest, without their text: the caller's own or, for the admin, everyone's."""
-    state, tenant = request.app.state, request.scope["tenant"]
-    is_admin = state.access.is_admin(tenant)
-    return {"requests": state.journal.recent(None if is_admin else tenant), "admin": is_admin}
+    tenant = None if is_admin(request) else request.scope["tenant"]
+    return {"requests": request.app.state.journal.recent(tenant), "admin": tenant is None}
 
 
 @router.get("/metrics")
@@ -87,7 +87,7 @@ def _deployments(request: Request) -> list[Deployment]:
     return [it.deployment for it in request.app.state.catalog.models.values() if it.deployment]
 
 
-def _standing(hosted: Hosted) -> dict[str, Any]:
+def _standing(request: Request, hosted: Hosted) -> dict[str, Any]:
     served, total = hosted.served.get(hosted.name), hosted.total_bytes
     return {
         "id": hosted.name,
@@ -99,12 +99,12 @@ def _standing(hosted: Hosted) -> dict[str, Any]:
         else float(hosted.state == "ready"),
         "done_bytes": hosted.done_bytes,
         "total_bytes": total,
-        "error": hosted.error,
+        "error": hosted.error if is_admin(request) else None,
     }
 
 
-def _describe(catalog: Catalog, served: Served) -> dict[str, Any]:
-    spec = catalog.hosted(served.deployment.name).spec
+def _describe(request: Request, served: Served) -> dict[str, Any]:
+    spec = request.app.state.catalog.hosted(served.deployment.name).spec
     return {
         "id": served.name,
         "object": "model",
@@ -113,7 +113,7 @@ def _describe(catalog: Catalog, served: Served) -> dict[str, Any]:
         "max_model_len": served.context or None,
         "parent": spec.name if served.adapter else None,
         # As Xinference has them.
-        "model_name": spec.model,
+        "model_name": spec.model if is_admin(request) else spec.name,  # it may be a path
         "model_type": _TYPES[served.task],
         "model_ability": served.abilities,
         "context_length": served.context or None,

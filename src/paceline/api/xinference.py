@@ -84,12 +84,9 @@ def launch_fields(body: Json) -> tuple[Json, list[str]]:
             "Hugging Face name, such as Qwen/Qwen2.5-0.5B-Instruct, or as model_path a folder",
             param="model_name",
         )
-    if launch.model_engine.lower() == "vllm":
-        raise RequestError(
-            "the vLLM engine is not available; leave model_engine out", param="model_engine"
-        )
     fields: Json = {
         "model": model,
+        "engine": "vllm" if launch.model_engine.lower() == "vllm" else "native",
         "served_model_name": launch.model_uid or launch.model_name,
         "device": "cpu" if body.get("n_gpu", "auto") in (None, 0) else None,
         "tensor_parallel_size": launch.ranks,

@@ -65,11 +65,16 @@ def chat(
             console.print(f"Chatting with {printable(model)}. {_HELP}", style="dim")
         messages = opening
         while (text := _read()) not in (None, "/exit", "/quit"):
+            if text == "/help":
+                console.print(_HELP, style="dim")
+                continue
             try:
                 messages = (
                     opening if text == "/clear" else exchange(messages, text) if text else messages
                 )
             except RemoteError as error:
+                if not sys.stdin.isatty():  # the lines that follow would build on a lost answer
+                    raise
                 complain(error)
 
 
@@ -83,12 +88,13 @@ def _first_that_chats(server: Remote) -> str:
 def _read() -> str | None:
     """None at the end of the input."""
     prompt, more = ("> ", "  ") if sys.stdin.isatty() else ("", "")
+    text = None
     try:
         text = input(prompt)
         while text.endswith("\\"):
             text = f"{text[:-1]}\n{input(more)}"
     except EOFError:
-        return None
+        return text and text[:-1]
     except KeyboardInterrupt:
         typer.echo()
         return ""

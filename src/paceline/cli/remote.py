@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import urllib.error
 import urllib.request
@@ -43,6 +44,9 @@ class RemoteError(Exception):
 class Remote:
     def __init__(self, url: str, key: str | None) -> None:
         self._url, self._key = parse_base_url(url), key and parse_keys([key])[0]
+        # The server's variable may hold several.
+        if self._key and key == os.environ.get("PACELINE_API_KEY"):
+            self._key = self._key.split()[0]
 
     def call(self, method: str, path: str, body: object = None) -> Any:
         with self._open(method, path, body) as response:

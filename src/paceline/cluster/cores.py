@@ -14,8 +14,7 @@ class Sharer(Protocol):
     @property
     def is_busy(self) -> bool: ...
 
-    @property
-    def fixed_threads(self) -> int | None: ...
+    def fixed_threads(self, replica: Replica) -> int | None: ...
 
 
 class Cores:
@@ -31,10 +30,9 @@ class Cores:
             replica.tune(replica.role, threads)
 
     def _shares(self, sharers: list[Sharer]) -> dict[Replica, int]:
-        fixed = {
-            it: own.fixed_threads for own in sharers if own.fixed_threads for it in own.replicas
-        }
-        rest = [it for own in sharers if not own.fixed_threads for it in own.replicas]
+        asked = {it: own.fixed_threads(it) for own in sharers for it in own.replicas}
+        fixed = {it: threads for it, threads in asked.items() if threads}
+        rest = [it for it in asked if it not in fixed]
         left = max(0, self._count - sum(it.shape.ranks * threads for it, threads in fixed.items()))
         return fixed | dict(zip(rest, divide_cores(left, [it.shape for it in rest]), strict=True))
 

@@ -15,7 +15,7 @@ from paceline.cluster.cores import Cores
 from paceline.cluster.dispatcher import Dispatcher
 from paceline.cluster.launchers.base import Launcher, Post
 from paceline.cluster.layout import Duty, Layout
-from paceline.cluster.member import Member
+from paceline.cluster.member import Attempt, Member
 from paceline.cluster.metrics import Metrics
 from paceline.cluster.placer import Placer
 from paceline.cluster.quota import Quota
@@ -34,7 +34,8 @@ from paceline.protocol import (
 )
 
 _DISK_GRACE_SECONDS = 3  # for the last blocks to be written
-_DRAIN_SECONDS = 60  # after which what is left moves as it does after a death
+_FINISH_SECONDS = 600  # for what can't be moved off a leaving replica
+_PULL_SECONDS = 60
 
 
 class Deployment:
@@ -70,16 +71,20 @@ class Deployment:
         return self._replicas.values()
 
     @property
-    def fixed_threads(self) -> int | None:
-        return self._layout.threads
-
-    @property
     def can_answer(self) -> bool:
         return any(replica.member for replica in self.replicas)
 
     @property
     def is_busy(self) -> bool:
         return self._has_joined and self.dispatcher.is_busy
+
+    def fixed_threads(self, replica: Replica) -> int | None:
+        """Another engine keeps those that it was started with."""
+        return (
+            replica.threads
+            if self._layout.starts_own_ranks and replica.is_alive
+            else self._layout.threads
+        )
 
     def begin(self) -> None:
         """Start its processes, which need no model yet."""
@@ -108,8 +113,9 @@ class Deployment:
         for index, role in change.recast.items():
             self._replicas[index].tune(role, self._replicas[index].threads)
         leaving = [member for it in change.removed if (member := self._replicas[it].member)]
-        self.dispatcher.drain(leaving)
-        await wait_while(lambda: any(map(self.dispatcher.still_needs, leaving)), _DRAIN_SECONDS)
+        self.dispatcher.drain(leaving, self._can_move)
+        await wait_while(lambda: any(it.attempts for it in leaving), _FINISH_SECONDS)
+        await wait_while(lambda: any(map(self.dispatcher.may_pull_from, leaving)), _PULL_SECONDS)
         await self._retire(change.removed)
 
     async def close(self, error: RequestError) -> None:
@@ -179,6 +185,12 @@ class Deployment:
 
         await run_together(*map(retire, indexes))
         self._cores.divide()
+
+    def _can_move(self, attempt: Attempt) -> bool:
+        """With no loss of what has been done."""
+        sampling = attempt.record.sampling
+        is_tied = sampling.painting or (sampling.remembers_output and not self.facts.replays_output)
+        return not (is_tied and (attempt.answered or attempt.record.output))
 
     def _order(self, replica: Replica, rank: int, post: Post) -> Load:
         options = replace(

@@ -77,23 +77,20 @@ class Dispatcher:
         self.adapters.supply(member)
         self._place_waiting()
 
-    def drain(self, members: Sequence[Member]) -> None:
-        """Move their records to the others, which pull their blocks. A picture has none to pull."""
+    def drain(self, members: Sequence[Member], can_move: Callable[[Attempt], bool]) -> None:
+        """Move their records to the others, which pull their blocks."""
         for member in members:
             member.is_leaving = True
         attempts = [it for member in members for it in member.attempts.values()]
-        moving = dict.fromkeys(
-            it.record for it in attempts if not (it.record.sampling.painting and it.answered)
-        )
+        moving = dict.fromkeys(it.record for it in attempts if can_move(it))
         for record in moving:
             self._placer.withdraw(record)
         for record in moving:
             self._move(record)
         self._placer.settle()
 
-    def still_needs(self, member: Member) -> bool:
-        """For its work, or for blocks that may not have been pulled yet."""
-        return bool(member.attempts) or any(
+    def may_pull_from(self, member: Member) -> bool:
+        return any(
             member in it.sources and not it.answered
             for attempts in self._placer.attempts.values()
             for it in attempts

@@ -28,8 +28,13 @@ class Replica:
         self._restarts = 0
         self._last_error: str | None = None
         self.threads = 1  # a rank's
+        self.cache_bytes = 0
         self._task: asyncio.Task[NoReturn] | None = None
         self._joined: asyncio.Future[Facts] = asyncio.get_running_loop().create_future()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._life is not None
 
     @property
     def member(self) -> Member | None:
@@ -148,6 +153,7 @@ class Replica:
         return life.explain(await self._stop(0 if life.reason else 1))
 
     def _on_ready(self, facts: Facts) -> None:
+        self.cache_bytes = facts.kv_cache_bytes
         self._send_tuning()  # it may have changed during the start
         if not self._joined.done():
             self._joined.set_result(facts)

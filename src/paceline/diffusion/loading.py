@@ -27,7 +27,7 @@ class Checkpoint:
     def __init__(self, folder: Path, options: EngineOptions) -> None:
         self._folder, self._options = folder, options
         components = weighty_components(folder)
-        self._variant = next(filter(None, (it.variant for it in components.values())), None)
+        self._components = components
         self._tensors: dict[str, list[StoredTensor]] = {
             name: [
                 tensor
@@ -86,11 +86,15 @@ class Checkpoint:
         ]
         patterns = ["model_index.json", "*.py", "[!.]*/[!.]*.*"]
         with library_folder(self._folder, patterns, "the pipeline can't be loaded") as folder:
+            for name, component in self._components.items():
+                # The library takes one variant for all, so each one's goes under the plain name.
+                if variant := component.variant:
+                    entry = folder / name / component.entry(variant).name
+                    entry.replace(entry.with_name(entry.name.replace(f".{variant}", "")))
             pipeline = diffusers.DiffusionPipeline.from_pretrained(
                 folder,
                 # As it is saved, a transformer is only mapped until it has been divided.
                 dtype={"default": self.dtype} | ({"transformer": self._saved} if divide else {}),
-                variant=self._variant,
                 use_safetensors=True,
                 local_files_only=True,
                 trust_remote_code=options.trust_remote_code,

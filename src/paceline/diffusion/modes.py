@@ -34,6 +34,9 @@ def find_modes(pipeline: Any) -> dict[Mode, Any]:
         raise StartupError(f"a {name} does not make pictures from text alone, or edit them")
     own: Mode = "inpaint" if "mask_image" in taken else "edit" if "image" in taken else "generate"
     modes = {own: pipeline}
+    unet, vae = (getattr(getattr(pipeline, it, None), "config", {}) for it in ("unet", "vae"))
+    if unet.get("in_channels", 0) > vae.get("latent_channels", math.inf):
+        return modes  # the image is among its denoiser's inputs, so it can't do without
     if own == "edit" and "strength" not in taken and "Edit" not in name:
         modes["generate"] = pipeline  # its image is optional, as FLUX.2's and Kontext's are
     family = name.removesuffix("Pipeline").removesuffix(_SIBLINGS[own])

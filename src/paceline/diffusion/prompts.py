@@ -21,6 +21,7 @@ class Prompts:
         self._lockstep, self._place = lockstep, place
         self._cache: LRUCache[object, Encoded] = LRUCache(_CAPACITY_BYTES, _size)
         self.tenants: Sequence[str] = []  # of the batch that is being painted
+        self.texts: list[list[str]] = []  # its prompts, and any negative ones
         self.encoded = 0
 
     def serve(self, pipeline: Any) -> None:
@@ -50,10 +51,12 @@ class Prompts:
     ) -> Encoded | None:
         """None if the pipeline's arguments or results can't be taken apart by prompt."""
         given, rows = dict[Any, Any](enumerate(args)) | kwargs, []
-        if not all(isinstance(it, _PLAIN) or self._is_by_row(it) for it in given.values()):
+        by_row = {name for name, it in given.items() if isinstance(it, list) and it in self.texts}
+        others = [it for name, it in given.items() if name not in by_row]
+        if not all(map(self._is_for_all, others)) or (len(self.tenants) > 1 and not by_row):
             return None
         for row, tenant in enumerate(self.tenants):
-            own = {name: it[row] if isinstance(it, list) else it for name, it in given.items()}
+            own = given | {name: given[name][row] for name in by_row}
             key = tenant, encode.__qualname__, repr(own)
             if (encoded := self._cache.get(key)) is None:
                 encoded = encode(*[own.pop(it) for it in range(len(args))], **own)
@@ -65,8 +68,11 @@ class Prompts:
             rows.append(encoded)
         return join(rows)
 
-    def _is_by_row(self, value: object) -> bool:
-        return isinstance(value, list) and list(map(type, value)) == [str] * len(self.tenants)
+    def _is_for_all(self, value: object) -> bool:
+        """A list as long as the batch may be one that the pipeline has made of its prompts."""
+        if isinstance(value, list):
+            return all(isinstance(it, str) for it in value) and len(value) != len(self.tenants)
+        return isinstance(value, _PLAIN)
 
 
 def _is_encoded(result: object) -> bool:

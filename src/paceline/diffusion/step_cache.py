@@ -5,6 +5,7 @@ from typing import Any
 
 from paceline.errors import StartupError, explained
 from paceline.host import require_extra
+from paceline.models.pipeline_folder import SHARDABLE
 
 
 class StepCache:
@@ -15,9 +16,11 @@ class StepCache:
 
         self._library, self._threshold = cache_dit, threshold
         self._transformer: Any = getattr(pipeline, "transformer", None)
-        if self._transformer is None:
+        # Others may run their two passes in ways that would share one cache.
+        if type(self._transformer).__name__ not in SHARDABLE:
+            kind = type(pipeline).__name__
             raise StartupError(
-                f"--step-cache needs a transformer, and a {type(pipeline).__name__} has none"
+                f"--step-cache is for Flux, SD3 and Qwen-Image, and not for a {kind}"
             )
         # On the transformer and not the pipeline, since those that edit share it.
         with explained("--step-cache can't be used with this model"):

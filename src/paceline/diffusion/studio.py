@@ -31,6 +31,9 @@ class Studio:
         self.prompts = Prompts(lockstep, pipeline.device)
         self.on_step: Callable[[int, int], None] = lambda done, total: None  # it may raise
         self._has_two_passes = False
+        self._shares_noise = False  # its scheduler draws from no generator of a picture's own
+        self._place = pipeline.device
+        self._noise: bytes | None = None
         self.threads = torch.get_num_threads()  # any thread may change it
         for each in {id(it): it for it in self.modes.values()}.values():
             self.prompts.serve(each)
@@ -42,7 +45,11 @@ class Studio:
     def batch_limit(self, painting: Painting) -> int:
         pipeline, settings = self.modes[painting.mode], painting.settings
         # A step cache decides for a whole batch, and some editors read a list as one's references.
-        if self._step_cache or (painting.sources and "strength" not in arguments(pipeline)):
+        if (
+            self._step_cache
+            or self._shares_noise
+            or (painting.sources and "strength" not in arguments(pipeline))
+        ):
             return 1
         pixels = settings.get("width", 0) * settings.get("height", 0) or default_pixels(pipeline)
         return max(1, min(_MAX_BATCH, int(_BATCH_PIXELS // pixels)))
@@ -69,6 +76,7 @@ class Studio:
         by_row: dict[str, list[Any]] = {
             name: [it.texts[name] for it in paintings] for name in first.texts
         }
+        self.prompts.texts = list(by_row.values())
         for name in first.sources:
             by_row[name] = [_image(it.sources[name]) for it in paintings]
         # On the CPU, so that a seed gives the same noise on any device.
@@ -79,6 +87,7 @@ class Studio:
         scale = first.settings.get("true_cfg_scale", own.default if own else 1)
         self._has_two_passes = scale > 1 and "negative_prompt" in first.texts
         torch.manual_seed(batch[0].sampling.seed)  # for schedulers that are handed no generator
+        self._noise = _noise_state(self._place) if len(batch) > 1 else None
         output_type = "latent" if self._lockstep.rank else "np"
         return pipeline(**by_row, **first.settings, output_type=output_type)
 
@@ -88,6 +97,9 @@ class Studio:
 
     def _count_steps(self, iterable: Iterable[Any] | None = None, total: int | None = None) -> Any:
         def on_step(done: int) -> None:
+            if self._noise and self._noise != _noise_state(self._place):
+                self._shares_noise = True
+                raise RuntimeError("one picture's noise would depend on another's seed")
             self.on_step(done, steps.total)
             self._lockstep.meet()
             self._take_threads()
@@ -119,6 +131,11 @@ class _Steps(tqdm):
 def painting_of(request: Submit) -> Painting:
     assert request.sampling.painting
     return request.sampling.painting
+
+
+def _noise_state(place: torch.device) -> bytes:
+    library = torch if place.type == "cpu" else torch.get_device_module(place)
+    return library.get_rng_state().numpy().tobytes()
 
 
 def _image(pixels: Pixels) -> Image.Image:

@@ -21,7 +21,8 @@ def host_pool_bytes(options: EngineOptions, weight_bytes: int) -> int:
     fixed = int(budget.models * weight_bytes) + budget.processes * PROCESS_BYTES
     require_memory(fixed, "the model's weights and processes", budget.memory)
     if not (size := options.kv_cache_bytes):
-        return int((budget.memory - fixed) * budget.cache_share / budget.caches)
+        left = (budget.memory - fixed) / budget.caches
+        return int(min(left, budget.usual_cache or left * budget.cache_share))
     require_memory(
         fixed + int(budget.caches * size), "the model and --kv-cache-size", budget.memory
     )
@@ -70,6 +71,22 @@ def spill_bytes(options: EngineOptions, device: Device | None) -> int:
             int(options.spill_bytes * sharers), "the caches of --kv-offloading-size", budget.memory
         )
     return options.spill_bytes
+
+
+def beside_vllm(options: EngineOptions, held: int, is_on_cpu: bool) -> tuple[int | None, int]:
+    """The bytes of vLLM's cache, unless that is for it to decide, and of the replica's own pool.
+
+    `held` is what else of the host's memory a replica takes.
+    """
+    budget, cache, pool = _budget(options), options.kv_cache_bytes, options.spill_bytes
+    replicas = max(1, int(budget.caches))
+    half = int((budget.memory / replicas - held) * budget.cache_share / 2)
+    if is_on_cpu:
+        cache = cache or half
+    pool = min(half, cache or half) if pool is None else pool
+    size = replicas * (held + max(0, pool) + max(0, cache or 0) * is_on_cpu)
+    require_memory(size, "vLLM's weights, processes and caches", budget.memory)
+    return cache, pool
 
 
 def _budget(options: EngineOptions) -> Budget:

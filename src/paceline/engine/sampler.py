@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from paceline.engine.sequence import Sequence
 from paceline.kernels.ops import Draws, Ops, QueuedOps
-from paceline.protocol import Logprobs
+from paceline.protocol import LOWEST_LOGPROB, Logprobs
 
 _GREEDY_BELOW = 1e-5
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _DRAW = struct.Struct("<QII")
 
 
@@ -76,8 +75,8 @@ def _report(logprobs: torch.Tensor, token: int, alternatives: int) -> Logprobs:
     top = []
     if alternatives:
         values, tokens = logprobs.topk(min(alternatives, len(logprobs)))
-        top = list(zip(tokens.tolist(), values.clamp(min=_LOWEST_LOGPROB).tolist(), strict=True))
-    return Logprobs(max(float(logprobs[token]), _LOWEST_LOGPROB), top)
+        top = list(zip(tokens.tolist(), values.clamp(min=LOWEST_LOGPROB).tolist(), strict=True))
+    return Logprobs(max(float(logprobs[token]), LOWEST_LOGPROB), top)
 
 
 def _settings(sequence: Sequence, position: int) -> tuple[float, ...]:

@@ -1,5 +1,6 @@
 """Where a pull finds its blocks. Every source gives places in a pool that ranks can then read."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from paceline.kv import wire
@@ -8,7 +9,7 @@ from paceline.kv.reader import HolderLink
 from paceline.kv.store import BlockStore, stride_of
 from paceline.kv.tiers import Tier
 from paceline.memory import anonymous_file
-from paceline.protocol import DISK, Name, Network, Part, Peer, Place
+from paceline.protocol import DISK, Move, Name, Network, Part, Peer, Place
 
 _STAGING_BYTES = 16 << 20
 
@@ -64,3 +65,20 @@ class TierSource:
 
     def close(self) -> None:
         """It lasts as long as its replica."""
+
+
+def move(
+    source: Source, names: list[Name], blocks: list[int], copy: Callable[[list[Move]], list[bool]]
+) -> list[bool]:
+    """Have those that the source has copied into `blocks`. Return which are good."""
+    places = source.find(names)
+    moves = [
+        Move(group, place[0], block)
+        for (group, _), place, block in zip(names, places, blocks, strict=True)
+        if place
+    ]
+    if not moves:
+        return [False] * len(names)
+    copied = iter(copy(moves))
+    stayed = source.confirm(names, places)
+    return [bool(place and next(copied) and it) for place, it in zip(places, stayed, strict=True)]

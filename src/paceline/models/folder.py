@@ -75,24 +75,29 @@ def library_folder(folder: Path, patterns: Iterable[str], failure: str) -> Itera
             raise StartupError(str(error).replace(str(clean), str(folder))) from error
 
 
-def read_config(folder: Path, name: str | None = None) -> dict[str, Any]:
-    """The folder's config.json, if it describes a model that can be served."""
+def read_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "config.json")
-    family = config.get("model_type")
-    if not isinstance(family, str):
+    if not isinstance(config.get("model_type"), str):
         raise StartupError(f"{folder / 'config.json'} has no model_type")
+    return config
+
+
+def require_known(folder: Path, name: str | None) -> None:
+    """That the native engine has a way to run it."""
+    config = read_config(folder)
+    family = config["model_type"]
     if family in _PORTED:
         raise StartupError(
             f"this {family} model comes with its own code, which can't be served even with "
             f"--trust-remote-code: use its port to transformers, usually {name or folder.name}-hf"
         )
     if family in VISION_FAMILIES:
-        return config
+        return
     if "vision_config" in config:
         known = ", ".join(VISION_FAMILIES)
         raise StartupError(f"the vision model_type {family!r} is not supported; these are: {known}")
     if pools(folder, config):
-        return config
+        return
     classes = str(config.get("architectures") or "ForCausalLM")
     if "ForCausalLM" not in classes and "LMHead" not in classes:
         raise StartupError(
@@ -101,7 +106,6 @@ def read_config(folder: Path, name: str | None = None) -> dict[str, Any]:
         )
     if not _has_definition(family) and "AutoModelForCausalLM" not in str(config.get("auto_map")):
         raise StartupError(f"model_type {family!r} is no causal model that transformers knows")
-    return config
 
 
 def text_settings(config: dict[str, Any]) -> dict[str, Any]:

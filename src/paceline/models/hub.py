@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,7 +14,7 @@ from tqdm import tqdm
 from paceline.errors import StartupError, one_line
 from paceline.host import available_memory, require_memory
 from paceline.models import peft
-from paceline.models.folder import is_native, read_config, weight_files
+from paceline.models.folder import is_native, read_config, require_known, weight_files
 from paceline.models.pipeline_folder import (
     INDEX,
     VARIANTS,
@@ -57,19 +58,20 @@ def locate(
     model: str,
     revision: str | None,
     held: float,
-    check: Callable[[Path], None] = lambda folder: None,
+    check: Callable[[Path], None] | None = None,
     on_bytes: OnBytes = lambda done, total: None,
 ) -> Path:
     """Return the model's folder. What can't be served is refused before its weights are fetched.
 
     This host's memory must hold at least the share `held` of the saved weights. At 0 they are not
-    fetched at all. `check` may refuse its small files, and `on_bytes` may raise to end a download.
+    fetched at all. `check` may refuse its small files: by default, as the native engine would.
+    `on_bytes` may raise to end a download.
     """
-    folder = _expanded(model)
+    folder, check = _expanded(model), check or partial(require_native, name=model)
     if folder.is_dir():
         if revision:
             raise StartupError(f"--revision is for Hugging Face names, but {model} is a folder")
-        _require_servable(folder, None, check)
+        check(folder)
         return folder.absolute()
     if folder.exists():
         raise StartupError(f"{model} is a file: give the folder with config.json and safetensors")
@@ -121,16 +123,14 @@ def _hub_errors(model: str, revision: str | None) -> Iterator[None]:
         ) from error
 
 
-def _require_servable(folder: Path, name: str | None, check: Callable[[Path], None]) -> None:
-    if is_pipeline(folder):
-        return check(folder)
-    config = read_config(folder, name)
+def require_native(folder: Path, name: str) -> None:
+    require_known(folder, None if _expanded(name).is_dir() else name)
+    config = read_config(folder)
     if read_quantization(folder) and not is_native(config["model_type"]):
         raise StartupError(
             f"a quantized {config['model_type']} model is not supported: it is no native decoder"
         )
     read_pooling(folder)
-    check(folder)
 
 
 def _download(
@@ -141,7 +141,7 @@ def _download(
         if is_pipeline(folder):
             small = [f"{part}/{it}" for part in read_components(folder) for it in _COMPONENT_FILES]
             snapshot_download(name, revision=folder.name, allow_patterns=small)
-    _require_servable(folder, name, check)
+    check(folder)
     lacking = [
         forms
         for forms in _weight_forms(folder)

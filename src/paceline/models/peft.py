@@ -15,7 +15,7 @@ from paceline.host import format_size
 from paceline.kv.keys import digest
 from paceline.models.folder import read_json, require_applied
 from paceline.models.names import usual_name
-from paceline.protocol import MAX_ADAPTER_RANK, Factors, Tensor
+from paceline.protocol import MAX_ADAPTER_RANK, Factors, Facts, Tensor
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MAX_BYTES = 1 << 30
@@ -60,10 +60,21 @@ class Adapter:
     def size(self) -> int:
         return sum(len(it.down.data) + len(it.up.data) for it in self.modules.values())
 
-    def require_fit(self, model: str, shapes: dict[str, tuple[int, ...]]) -> None:
-        """`model` is the name or folder that is served, and `shapes` its adaptable layers'."""
-        if not shapes:
-            raise StartupError("adapters need a model of a native family that generates text")
+    @property
+    def rank(self) -> int:
+        return max(it.down.shape[0] for it in self.modules.values())
+
+    def require_fit(self, model: str, facts: Facts) -> None:
+        """`model` is the name or folder that is served."""
+        if not (shapes := facts.adaptable):
+            raise StartupError(
+                "adapters need a model of a native family that generates text or, on vLLM, an "
+                "unquantized text model with --lora-modules or --engine-arg enable_lora=true"
+            )
+        if self.rank > facts.max_adapter_rank:
+            raise StartupError(
+                f"its rank is {self.rank}, but vLLM's max_lora_rank is {facts.max_adapter_rank}"
+            )
         for module, factors in self.modules.items():
             down, up = factors.down, factors.up
             if module not in shapes:

@@ -23,14 +23,16 @@ class Component(NamedTuple):
             ("Tokenizer", "TokenizerFast", "Processor", "Extractor")
         )
 
-    def weight_files(self, variant: str | None) -> list[Path]:
-        """Whether they are there or not."""
+    def entry(self, variant: str | None) -> Path:
+        """The index of its weights' files, or else the one file."""
         stem = "diffusion_pytorch_model" if self._is_diffusers else "model"
         tag = f".{variant}" if variant else ""
         index = self.folder / f"{stem}.safetensors.index{tag}.json"
-        return (
-            indexed_files(index) if index.exists() else [self.folder / f"{stem}{tag}.safetensors"]
-        )
+        return index if index.exists() else self.folder / f"{stem}{tag}.safetensors"
+
+    def weight_files(self, variant: str | None) -> list[Path]:
+        """Whether they are there or not."""
+        return indexed_files(entry) if (entry := self.entry(variant)).suffix == ".json" else [entry]
 
     @property
     def variant(self) -> str | None:

@@ -1,18 +1,15 @@
 """A rank. It inherits three files: its socket, its weights' memory, and its stage's exchange."""
 
-import ctypes
 import os
-import signal
 import socket
 import sys
 import traceback
 
+from paceline.host import die_with_parent
 from paceline.replica.link import GatewayLink
 
-_PR_SET_PDEATHSIG = 1
-
 # Both come before the slow imports, so that the process is never left behind.
-ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+die_with_parent()
 link = GatewayLink(socket.socket(fileno=int(sys.argv[1])))
 try:
     from paceline.replica.startup import run

@@ -4,7 +4,6 @@ import os
 from datetime import timedelta
 from typing import Any, cast
 
-import psutil
 from torch import distributed
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.device_mesh import DeviceMesh
@@ -12,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from paceline.errors import one_line
 from paceline.kernels.device import Cuda, Device
 from paceline.replica.board import Board
+from paceline.sockets import interface_of
 
 FOR_EVER = timedelta(days=365)  # the gateway tells a stuck step from a long one, by its progress
 _CONNECT_TIME = timedelta(seconds=30)
@@ -44,21 +44,16 @@ class Groups:
         """For PyTorch's tensor parallelism, which needs the default group. None for one rank."""
         if size == 1:
             return None
-        os.environ["GLOO_SOCKET_IFNAME"] = _interface_of(self._host)
+        os.environ["GLOO_SOCKET_IFNAME"] = interface_of(self._host)
         self._confine_nccl()
         back_end, kind = ("nccl", "cuda") if self._is_nccl else ("gloo", "cpu")
         distributed.init_process_group(back_end, None, FOR_EVER, size, rank, self._store)
         return DeviceMesh.from_group(cast(Any, distributed.group.WORLD), kind)
 
     def _confine_nccl(self) -> None:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={_interface_of(self._host)}")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface_of(self._host)}")
         # Its monitor would poll the store from a thread of its own.
         os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] = os.environ["TORCH_NCCL_PROPAGATE_ERROR"] = "0"
-
-
-def _interface_of(host: str) -> str:
-    interfaces = psutil.net_if_addrs().items()
-    return next(name for name, own in interfaces if any(it.address == host for it in own))
 
 
 class _BoardStore(Store):

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias
 
-from paceline.engine.scheduler import Scheduler
 from paceline.engine.sequence import Sequence
-from paceline.kv.groups import names_needed, resume_point
+from paceline.kv.groups import Window, names_needed, resume_point
 from paceline.kv.keys import BLOCK_TOKENS
+from paceline.kv.pool import BlockPool
 from paceline.protocol import Fetch, Name, Output, Peer
 
 LEASE_SECONDS = 10.0
@@ -36,6 +36,16 @@ class Puller(Protocol):
         """The seconds that such a pull may take, or None if computing would be faster."""
 
     def start(self, pull: Pull) -> None: ...
+
+
+class Scheduler(Protocol):
+    pool: BlockPool
+    windows: list[Window]
+    running: dict[int, Sequence]  # that take their blocks from the pool
+
+    def add(self, sequence: Sequence) -> None: ...
+
+    def remove(self, sequence_id: int) -> None: ...
 
 
 @dataclass(eq=False)

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
-from paceline.engine.engine import Engine
 from paceline.kv.keys import BLOCK_TOKENS
-from paceline.kv.sources import PeerSource, Source
-from paceline.protocol import DISK, Move, Name, Network, Peer, Pulled
+from paceline.kv.sources import PeerSource, Source, move
+from paceline.protocol import DISK, Facts, Network, Peer, Pulled
 from paceline.replica.intake import Origin, Pull
 from paceline.replica.team import Team
 
@@ -31,20 +31,22 @@ class _Lane:
 class ThreadedPuller:
     def __init__(
         self,
-        engine: Engine,
+        facts: Facts,
+        tokens_per_second: Callable[[], float],
         team: Team,
         network: Network,
         disk: Source | None,
         on_done: Callable[[Pull], None],
     ) -> None:
         """`on_done` is called on the pull's thread, once nothing more will be written."""
-        self._engine, self._team, self._network, self._on_done = engine, team, network, on_done
-        self._block_bytes = engine.facts.kv_cache_bytes // engine.facts.blocks
+        self._facts, self._pace = facts, tokens_per_second
+        self._team, self._network, self._on_done = team, network, on_done
+        self._block_bytes = facts.kv_cache_bytes // facts.blocks
         self._lanes: dict[Origin, _Lane] = {None: _Lane(disk)} if disk else {}
 
     def allowance(self, origin: Origin, blocks: int) -> float | None:
-        tokens = blocks * BLOCK_TOKENS / len(self._engine.facts.windows)
-        computing = tokens / self._engine.pacer.tokens_per_second
+        tokens = blocks * BLOCK_TOKENS / len(self._facts.windows)
+        computing = tokens / self._pace()
         lane = self._lanes.get(origin)
         is_known = lane and time.monotonic() - lane.measured < _MEASURE_LASTS_SECONDS
         if lane and is_known and blocks * lane.block_seconds > computing + _SLACK_SECONDS:
@@ -76,7 +78,8 @@ class ThreadedPuller:
                     if (seconds := pull.deadline - time.monotonic()) <= 0:
                         break
                     some = slice(done, done + source.at_once)
-                    pull.arrived += self._move(source, pull.names[some], pull.blocks[some], seconds)
+                    copy = partial(self._team.copy, source.peer, seconds=seconds)
+                    pull.arrived += move(source, pull.names[some], pull.blocks[some], copy)
             pull.seconds = time.monotonic() - started
             if (whole_blocks := sum(pull.arrived)) * self._block_bytes >= _MEASURABLE_BYTES:
                 lane.block_seconds, lane.measured = pull.seconds / whole_blocks, time.monotonic()
@@ -84,20 +87,3 @@ class ThreadedPuller:
             logging.getLogger("paceline").exception("A pull failed, so its blocks are computed")
         finally:
             self._on_done(pull)
-
-    def _move(
-        self, source: Source, names: list[Name], blocks: list[int], seconds: float
-    ) -> list[bool]:
-        places = source.find(names)
-        moves = [
-            Move(group, place[0], block)
-            for (group, _), place, block in zip(names, places, blocks, strict=True)
-            if place
-        ]
-        if not moves:
-            return [False] * len(names)
-        copied = iter(self._team.copy(source.peer, moves, seconds))
-        stayed = source.confirm(names, places)
-        return [
-            bool(place and next(copied) and it) for place, it in zip(places, stayed, strict=True)
-        ]

@@ -34,11 +34,12 @@ from paceline.replica.follower import Follower
 from paceline.replica.groups import Groups
 from paceline.replica.keeper import FLUSH_SECONDS
 from paceline.replica.link import GatewayLink
+from paceline.replica.native_worker import NativeWorker
 from paceline.replica.relay import GroupRelay
 from paceline.replica.star import JOIN_SECONDS, join_star
 from paceline.replica.team import Team
-from paceline.replica.worker import Worker
 from paceline.sockets import Listener, connect
+from paceline.vllm_engine.environment import prepare_for_vllm
 
 _PROGRESS_SECONDS = 0.1
 
@@ -49,6 +50,11 @@ def run(link: GatewayLink, weights_file: BinaryIO, exchange_file: BinaryIO) -> N
     options = order.options
     board = Board(link, options.rank, options.shape.ranks)
     try:
+        if options.engine == "vllm":
+            order = prepare_for_vllm(order)
+            from paceline.replica.vllm_startup import run_vllm  # which needs the extra
+
+            run_vllm(link, order)
         device = open_device(options.device, options.budget.seat if options.budget else 0)
         if device and options.shape.ranks > 1:
             _require_own_devices(device, options)
@@ -154,7 +160,7 @@ def _lead(
     except StartupError as error:
         link.fail(str(error))
     gc.freeze()
-    Worker(link, engine, team, holdings, order).run()
+    NativeWorker(link, engine, team, holdings, order).run()
 
 
 def _follow(

@@ -56,11 +56,11 @@ async function keepFresh() {
 }
 
 onSubmit(signIn, async () => {
-  key.set(signIn.elements.key.value.trim());
-  await refresh();
-  signIn.reset();
-  signIn.hidden = true;
-  showView();
+  const given = signIn.elements.key.value.trim();
+  if (!/^[ -~]+$/.test(given)) throw new Error("A key has only ASCII characters.");
+  key.set(given);
+  await get("v1/cluster");
+  location.reload(); // which leaves nothing of the last key's chats and pictures
 });
 find("#change-key").onclick = askForKey;
 window.onhashchange = showView;

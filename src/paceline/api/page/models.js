@@ -78,6 +78,10 @@ function replicaTile(it) {
 const launch = find("#launch");
 onSubmit(launch, async () => {
   const { more = "{}", ...fields } = filled(launch);
-  await call("v1/models", { method: "POST", body: { ...parsed(more, "More options"), ...fields } });
+  const body = { ...parsed(more, "More options"), ...fields };
+  // Not awaited: a download must not hold up the next launch.
+  call("v1/models", { method: "POST", body }).catch((error) => {
+    find(".error", launch).textContent = `${body.model}: ${error.message}`;
+  });
   launch.reset();
 });

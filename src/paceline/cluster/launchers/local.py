@@ -43,7 +43,7 @@ class LocalLauncher:
     is_local = True
 
     def __init__(self, layout: Layout, machine: Machine) -> None:
-        self._machine, self._cache_share = machine, layout.cache_share
+        self._machine, self._layout = machine, layout
         self._shapes: dict[int, Shape] = {}
         self._budgets: dict[int, Budget] = {}  # kept, so that a restart gets the same cache
         # Kept open, so that replicas of one shape share them and a restart reads no weights.
@@ -63,7 +63,9 @@ class LocalLauncher:
 
     def crew(self, replica: int) -> "_Crew":
         shape = self._shapes[replica]
-        return _Crew(shape, self._weights[shape], lambda: self._budgets[replica])
+        return _Crew(
+            self._layout.launched(shape), self._weights[shape], lambda: self._budgets[replica]
+        )
 
     @contextlib.asynccontextmanager
     async def placing(self, replicas: list[int]) -> AsyncIterator[None]:
@@ -72,8 +74,10 @@ class LocalLauncher:
             ranks = sum(it.ranks for it in shapes)
             unloaded = {it for it in shapes if (self, it) not in machine.promised}
             seat = machine.first_free_seat(ranks)
-            memory, share = machine.free_memory(ranks), self._cache_share
+            memory, share = machine.free_memory(ranks), self._layout.cache_share
             budget = Budget(memory, ranks, len(unloaded), len(shapes), seat, seat, share)
+            if not self._budgets:
+                budget = replace(budget, usual_cache=self._layout.usual_cache)
             for replica, shape in zip(replicas, shapes, strict=True):
                 self._budgets[replica] = replace(budget, seat=seat)
                 machine.seats[self, replica] = range(seat, seat := seat + shape.ranks)

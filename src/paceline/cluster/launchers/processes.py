@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -40,6 +41,8 @@ class Processes:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(max(0, deadline - time.monotonic()))
             process.kill()
+            with contextlib.suppress(ProcessLookupError):  # any that an engine has started
+                os.killpg(process.pid, signal.SIGTERM)
         return [process.wait() for process in self._all]
 
     def _start(self, *files: int) -> None:

@@ -186,7 +186,7 @@ class RayLauncher:
 class _Crew:
     def __init__(self, launcher: RayLauncher, replica: int) -> None:
         self._launcher, self._replica = launcher, replica
-        self._shape = launcher.shapes[replica]
+        self._shape = launcher.layout.launched(launcher.shapes[replica])
         self.pids: list[int] = []
         self._berths: list[_Berth] = []
         self._connections: list[socket.socket] = []

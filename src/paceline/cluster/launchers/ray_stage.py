@@ -40,7 +40,7 @@ class StageActor:
         """Find or fetch the model, and listen for the gateway."""
         if Path(model).is_absolute() and not Path(model).is_dir():
             raise StartupError(f"{model} is missing: the folder must be at that path on every host")
-        folder = locate(model, revision, held)
+        folder = locate(model, revision, held, lambda folder: None)  # the gateway has checked it
         self._listener = Listener(network, lambda it: self._connections.put(it.dup()))
         cpus = len(os.sched_getaffinity(0))
         return Site(self._listener.address, str(folder), available_memory(), usable_cores(), cpus)
