@@ -13,7 +13,7 @@ test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-vllm: .venv-vllm/.installed
-	.venv-vllm/bin/pytest tests/with_vllm
+	.venv-vllm/bin/pytest --noconftest tests/with_vllm
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -73,11 +73,12 @@ def socket_rate(source, destination):
         return median_rate(len(source), move)
 
 
-async def prefix(model):
+async def prefix(model, transports=("auto", "tcp"), flags=""):
     """A prefix's first token, cold and then on the other replica; and the pull's speed."""
-    for transport, limit in (("auto", memory_rate), ("tcp", socket_rate)):
+    for transport in transports:
+        limit = socket_rate if transport == "tcp" else memory_rate
         rows = []
-        async with serving(model, f"{PAIR} --kv-transport {transport}") as asker:
+        async with serving(model, f"{PAIR} --kv-transport {transport} {flags}") as asker:
             for _ in range(ROUNDS):
                 text = asker.prompts.text(PREFIX_TOKENS)
                 cold = await asker.ask(f"{text}\nIn short:", 1)
@@ -97,6 +98,12 @@ async def prefix(model):
         print(
             f"{transport}: {rate / 1e9:.1f} GB/s pulled, {most / 1e9:.1f} plain: {rate / most:.0%}"
         )
+
+
+async def vllm(model):
+    """`prefix`, between replicas whose engine is vLLM."""
+    flags = "--engine vllm --dtype float32 --kv-cache-size 1GiB --engine-arg enforce_eager=true"
+    await prefix(model, ["auto"], flags)
 
 
 async def split(model):
@@ -143,9 +150,9 @@ async def kill(model):
 
 
 def main():
-    parts = {part.__name__: part for part in (prefix, split, kill)}
+    parts = {part.__name__: part for part in (prefix, split, kill, vllm)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--parts", nargs="+", choices=parts, default=["prefix", "split", "kill"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     arguments = parser.parse_args()
     for name in arguments.parts:

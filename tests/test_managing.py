@@ -18,6 +18,7 @@ from paceline.api.spec import ModelSpec
 from paceline.api.state import StateFolder, Stored
 from paceline.errors import StartupError
 from paceline.host import available_memory, usable_cores
+from paceline.vllm_engine.support import require_supported_vllm
 
 ADMIN = "--admin-key", "boss"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -98,6 +99,9 @@ def test_a_failed_launch_leaves_nothing_behind(server, random_model, tmp_path):
         (random_model, {"served_model_name": "a/b"}, 409, "is taken"),
         (random_model, {"served_model_name": "a\nb"}, 400, "printable"),
         (random_model, {"prefill": 1}, 400, "must both be"),
+        (random_model, {"engine": "vllm"}, 400, "pip install '.[vllm]'"),
+        (random_model, {"engine_arg": {"seed": 1}}, 400, "needs --engine vllm"),
+        (random_model, {"engine_arg": ["trust-remote-code=true"]}, 400, "Paceline's to set"),
         (random_model, {"colour": "red"}, 400, "colour is not supported"),
         (random_model, {"trust_remote_code": True}, 403, "server's own"),
     ]:
@@ -232,6 +236,15 @@ def test_the_record_of_version_1_opens(tmp_path):
         (tmp_path / "models.json").write_text(text)
         with pytest.raises(StartupError, match=cause):
             state.read_models()
+
+
+def test_other_releases_of_vllm_are_refused(tmp_path, monkeypatch):
+    (tmp_path / "vllm.py").touch()
+    (tmp_path / "vllm-0.31.2.dist-info").mkdir()
+    (tmp_path / "vllm-0.31.2.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.31.2\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(StartupError, match=r"needs vLLM 0\.32, and 0\.31\.2 is installed"):
+        require_supported_vllm()
 
 
 def test_a_models_option_needs_a_model():

@@ -93,6 +93,11 @@ elif "paceline.replica" in sys.orig_argv:
         stored, evicted = original(pool)
         return stored, [] if is_on("hidden-evictions") else evicted
 
+    @wrap(BlockPool)
+    def locate(original, pool, name):
+        is_lost = is_on(f"lost-blocks-{os.getpid()}") and name[1][0] % 3 == 0
+        return None if is_lost else original(pool, name)
+
     @wrap(Intake)
     def cancel(original, intake, attempt):
         if not is_on("lost-notices"):

@@ -5,12 +5,14 @@ import socket
 import sys
 import traceback
 
+from paceline import heap
 from paceline.host import die_with_parent
 from paceline.replica.link import GatewayLink
 
 # Both come before the slow imports, so that the process is never left behind.
 die_with_parent()
 link = GatewayLink(socket.socket(fileno=int(sys.argv[1])))
+heap.begin_start()
 try:
     from paceline.replica.startup import run
 

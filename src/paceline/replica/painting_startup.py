@@ -1,7 +1,6 @@
 """Loads a rank's share of an image pipeline, joins it to the others, and sets it to work."""
 
 import contextlib
-import gc
 import threading
 import time
 import traceback
@@ -12,6 +11,7 @@ from typing import BinaryIO, NoReturn
 import torch
 from msgspec.structs import replace
 
+from paceline import heap
 from paceline.channel import Channel
 from paceline.diffusion.collectives import Collectives
 from paceline.diffusion.loading import DENOISERS, Checkpoint
@@ -48,7 +48,7 @@ def run_painting(
     denoisers = [it for name, it in pipeline.components.items() if name in DENOISERS and it]
     shares = board.gather("denoiser", sum(map(held_bytes, denoisers)))
     progress = _Progress(on_cpu=place.type == "cpu")
-    gc.freeze()
+    heap.end_start()
     if options.rank:
         link.pulse = lambda: Heartbeat(progress.count())
         _follow(studio, lockstep)

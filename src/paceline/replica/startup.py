@@ -1,6 +1,5 @@
 """Loads a rank's share of the model, joins it to the others, and sets it to work."""
 
-import gc
 import socket
 import time
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from typing import BinaryIO, NoReturn
 import msgspec
 import torch
 
+from paceline import heap
 from paceline.engine.engine import Engine
 from paceline.engine.loader import Ties, load_stage
 from paceline.engine.stage import Stage
@@ -159,7 +159,7 @@ def _lead(
         engine.warm_up()
     except StartupError as error:
         link.fail(str(error))
-    gc.freeze()
+    heap.end_start()
     NativeWorker(link, engine, team, holdings, order).run()
 
 
@@ -170,7 +170,7 @@ def _follow(
     link.pulse = lambda: Heartbeat(stage.progress())
     if order.disk:  # rank 0 may still want our part of the last blocks
         link.before_exit = lambda: follower.leader_gone.wait(FLUSH_SECONDS)
-    gc.freeze()
+    heap.end_start()
     follower.run()
 
 

@@ -1,6 +1,6 @@
 """Starts vLLM, gives it a pool to save blocks to, and sets the replica to work."""
 
-import gc
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,7 +10,7 @@ import vllm
 from msgspec.structs import replace
 from vllm.platforms import current_platform
 
-from paceline import __version__
+from paceline import __version__, heap
 from paceline.engine import room
 from paceline.errors import StartupError, explained
 from paceline.host import PROCESS_BYTES
@@ -41,12 +41,15 @@ def run_vllm(link: GatewayLink, order: Load) -> NoReturn:
         raise StartupError(f"--device is {options.device}, but this vLLM computes on {platform}")
     network = _reachable(order.network) if options.ray_address else order.network
     files = weight_files(folder)
-    shapes = {it.name: it.shape for path in files for it in list_tensors(path, lambda size: None)}
-    held = (
-        sum(it.stat().st_size for it in files)
-        * (1 + (options.dtype == "float32"))
-        * (platform == "cpu")
-    )
+    tensors = [it for path in files for it in list_tensors(path, lambda size: None)]
+    shapes, held = {it.name: it.shape for it in tensors}, 0
+    if platform == "cpu":
+        is_wide = max(tensors, key=lambda it: math.prod(it.shape)).stored_as == "F32"
+        if is_wide and options.dtype == "auto":  # which vLLM would take to mean 16 bits
+            options = replace(options, dtype="float32")
+        held = sum(it.stat().st_size for it in files) * (
+            1 + (options.dtype == "float32" and not is_wide)
+        )
     held += options.shape.ranks * _RANK_BYTES
     cache_bytes, pool_bytes = room.beside_vllm(options, held, platform == "cpu")
     dock = Dock(network, link.inbox.put)
@@ -100,7 +103,7 @@ def run_vllm(link: GatewayLink, order: Load) -> NoReturn:
     receiver, team = Receiver(pool, store, workers, network), Team([], Copier(store, network), dict)
     order = replace(order, network=network)
     worker = VllmWorker(link, runner, dock, receiver, handover, facts, team, holder.holding, order)
-    gc.freeze()
+    heap.end_start()
     worker.run()
 
 

@@ -91,13 +91,12 @@ class VllmWorker(Worker):
     ) -> None:
         super().__init__(link, handover, facts, team, (holding,), order)
         self._runner, self._dock, self._receiver, self._handover = runner, dock, receiver, handover
-        self._pace = runner.measure_pace()
         self._outputs: list[Output] = []
         self._computed = self._preemptions = self._beats = 0
         link.pulse = lambda: Heartbeat(self._beats)
 
     def _tokens_per_second(self) -> float:
-        return self._pace
+        return self._runner.tokens_per_second
 
     def _sequence(self, request: Submit) -> Sequence:
         return _Request(request)

@@ -27,10 +27,8 @@ class Runner:
         self.running = self.preemptions = 0
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
         self.engine = asyncio.run_coroutine_threadsafe(self._open(arguments), self._loop).result()
-
-    def measure_pace(self) -> float:
-        """In tokens of a prompt a second."""
-        return asyncio.run_coroutine_threadsafe(self._measure_pace(), self._loop).result()
+        measuring = asyncio.run_coroutine_threadsafe(self._measure_pace(), self._loop)
+        self.tokens_per_second = measuring.result()  # of a prompt
 
     def start(self, request: Submit, ticket: bytes | None, adapter: Any) -> Future[None]:
         """Cancelling the result ends the request."""
