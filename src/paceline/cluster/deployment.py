@@ -153,6 +153,9 @@ class Deployment:
         self.metrics.note_report(member.peer.name, report)
         self.dispatcher.on_report(member, report)
 
+    def on_restart(self) -> None:
+        self.metrics.restarts.inc()
+
     def on_leave(self, member: Member) -> None:
         self.dispatcher.leave(member)
 
@@ -169,9 +172,7 @@ class Deployment:
 
     async def _bring_up(self, indexes: list[int]) -> None:
         async def start(index: int, replica: Replica) -> None:
-            order_for, on_restart = partial(self._order, replica), self.metrics.restarts.inc
-            facts = await replica.start(self._folder, order_for, self, on_restart)
-            self.launcher.note_loaded(index, facts)
+            self.launcher.note_loaded(index, await replica.start(self._folder, self))
 
         async with self.launcher.placing(indexes):
             self._cores.divide()
@@ -192,7 +193,7 @@ class Deployment:
         is_tied = sampling.painting or (sampling.remembers_output and not self.facts.replays_output)
         return not (is_tied and (attempt.answered or attempt.record.output))
 
-    def _order(self, replica: Replica, rank: int, post: Post) -> Load:
+    def order_for(self, replica: Replica, rank: int, post: Post) -> Load:
         options = replace(
             self._engine,
             role=replica.role,

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, Protocol
 
 from paceline.cluster.launchers.base import Crew, Post
 from paceline.cluster.life import Life, Owner
@@ -15,6 +16,12 @@ from paceline.protocol import Facts, Load, Role, Shape, Status, Tune
 log = logging.getLogger("paceline")
 
 _FIRST_BACK_OFF_SECONDS, _LONGEST_BACK_OFF_SECONDS = 0.5, 30
+
+
+class Employer(Owner, Protocol):
+    def order_for(self, replica: "Replica", rank: int, post: Post) -> Load: ...
+
+    def on_restart(self) -> None: ...
 
 
 class Replica:
@@ -49,15 +56,9 @@ class Replica:
     def begin(self) -> None:
         self._crew = self._hire()
 
-    async def start(
-        self,
-        folder: Path,
-        order_for: Callable[[int, Post], Load],
-        owner: Owner,
-        on_restart: Callable[[], None],
-    ) -> Facts:
+    async def start(self, folder: Path, owner: Employer) -> Facts:
         """Return once it serves. From then on it is kept alive until it is retired."""
-        self._task = asyncio.create_task(self._run(folder, order_for, owner, on_restart))
+        self._task = asyncio.create_task(self._run(folder, owner))
         ends: list[asyncio.Future[Any]] = [self._task, self._joined]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         return self._joined.result() if self._joined.done() else self._task.result()
@@ -75,18 +76,12 @@ class Replica:
             await asyncio.gather(self._task, return_exceptions=True)
         await self._stop(grace_seconds)
 
-    async def _run(
-        self,
-        folder: Path,
-        order_for: Callable[[int, Post], Load],
-        owner: Owner,
-        on_restart: Callable[[], None],
-    ) -> NoReturn:
+    async def _run(self, folder: Path, owner: Employer) -> NoReturn:
         """Raises StartupError if the first start fails. Later ones are tried for ever."""
         back_off = 0.0
         while True:
             try:
-                reason = await self._live(folder, order_for, owner)
+                reason = await self._live(folder, owner)
             except NoRoomError as error:
                 if self.state == "loading":
                     raise
@@ -103,7 +98,7 @@ class Replica:
             log.warning("%s is lost: %s. Restarting it in %g s.", self._title, reason, back_off)
             await asyncio.sleep(back_off)
             self._restarts += 1
-            on_restart()
+            owner.on_restart()
 
     def tick(self) -> None:
         if self._life:
@@ -131,9 +126,7 @@ class Replica:
             "blocks_in_use": status.blocks_in_use,
         }
 
-    async def _live(
-        self, folder: Path, order_for: Callable[[int, Post], Load], owner: Owner
-    ) -> str:
+    async def _live(self, folder: Path, owner: Employer) -> str:
         """Return why this life ended."""
         try:
             self._crew = self._crew or self._hire()
@@ -146,7 +139,7 @@ class Replica:
         self.threads = min(it.threads or self.threads for it in posts)
         self._life = life = Life(self.name, self.role, posts, owner, self._on_ready)
         try:
-            await life.run(order_for)
+            await life.run(partial(owner.order_for, self))
         except Exception:  # one model's fault must not end the others
             log.exception("The gateway failed on a message from %s.", self._title)
             life.end("the gateway failed on one of its messages")
