@@ -33,7 +33,9 @@ def test_only_health_checks_and_static_pages_are_open(keyed):
     for path, methods in keyed.http.get("/openapi.json").json()["paths"].items():
         for headers in ({}, bearer("wrong"), {"Authorization": "Basic one"}):
             response = httpx.request(next(iter(methods)), keyed.url + path, headers=headers)
-            assert response.status_code == (200 if path in ("/health", "/live") else 401)
+            assert response.status_code == (
+                200 if path in ("/health", "/live", "/v1/cluster/auth") else 401
+            )
     assert httpx.get(f"{keyed.url}/docs").status_code == 200
 
 

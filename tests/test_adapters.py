@@ -87,9 +87,9 @@ def test_other_adapters_in_the_batch_change_no_bit(base, tmp_path):
     assert alone[0] == plain.logprobs
 
 
-def shapes_of(folder):
+def facts_of(folder):
     with cpu_engine(folder) as engine:
-        return engine.facts.adaptable
+        return engine.facts
 
 
 @pytest.mark.parametrize(
@@ -108,19 +108,19 @@ def shapes_of(folder):
 def test_an_option_that_is_not_applied_is_refused(base, settings, cause, tmp_path):
     save_adapter(base, tmp_path, **settings)
     with pytest.raises(StartupError, match=cause):
-        read_adapter(tmp_path).require_fit(str(base), shapes_of(base))
+        read_adapter(tmp_path).require_fit(str(base), facts_of(base))
 
 
 def test_another_base_is_refused(base, tmp_path):
     wider = tiny.save_random(tmp_path / "wider", intermediate_size=128)
     with pytest.raises(StartupError, match=r"another base model: .*down_proj is 64 x 128"):
         read_adapter(save_adapter(wider, tmp_path / "adapter")).require_fit(
-            str(base), shapes_of(base)
+            str(base), facts_of(base)
         )
     path = save_adapter(base, tmp_path / "named") / "adapter_config.json"
     named = {"base_model_name_or_path": "unsloth/Meta-Llama-3.1-8B-Instruct-bnb-4bit"}
     path.write_text(json.dumps(json.loads(path.read_text()) | named), "utf-8-sig")
-    adapter, shapes = read_adapter(path.parent), shapes_of(base)
-    adapter.require_fit("meta-llama/Llama-3.1-8B-Instruct", shapes)
+    adapter, facts = read_adapter(path.parent), facts_of(base)
+    adapter.require_fit("meta-llama/Llama-3.1-8B-Instruct", facts)
     with pytest.raises(StartupError, match="is for the base model unsloth/"):
-        adapter.require_fit("meta-llama/Llama-3.1-8B", shapes)
+        adapter.require_fit("meta-llama/Llama-3.1-8B", facts)

@@ -102,6 +102,7 @@ def test_a_failed_launch_leaves_nothing_behind(server, random_model, tmp_path):
         (random_model, {"engine": "vllm"}, 400, "pip install '.[vllm]'"),
         (random_model, {"engine_arg": {"seed": 1}}, 400, "needs --engine vllm"),
         (random_model, {"engine_arg": ["trust-remote-code=true"]}, 400, "Paceline's to set"),
+        (random_model, {"engine": "vllm", "engine_arg": ["worker_cls=a.B"]}, 403, "server's own"),
         (random_model, {"colour": "red"}, 400, "colour is not supported"),
         (random_model, {"trust_remote_code": True}, 403, "server's own"),
     ]:

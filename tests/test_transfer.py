@@ -52,11 +52,12 @@ def held(network):
 class Taker:
     def __init__(self, network):
         self.store, self.done = store_of(WHOLE), SimpleQueue()
-        self.pacer = SimpleNamespace(tokens_per_second=1e4)
-        self.facts = SimpleNamespace(windows=[None], kv_cache_bytes=3 << 20, blocks=3)
-        team = Team(0, network, Copier(self.store, network), None)
-        team.assemble()
-        self.puller = ThreadedPuller(self, team, network, None, self.done.put)
+        self.tokens_per_second = 1e4
+        facts = SimpleNamespace(windows=[None], kv_cache_bytes=3 << 20, blocks=3)
+        team = Team([], Copier(self.store, network), None)
+        self.puller = ThreadedPuller(
+            facts, lambda: self.tokens_per_second, team, network, None, self.done.put
+        )
 
     def pull(self, peer):
         self.puller.start(Pull(peer, NAMES, [0, 1, 2], time.monotonic() + 60))
@@ -105,7 +106,7 @@ def test_a_source_that_is_slower_than_computing_is_left_alone(held, network):
     assert taker.puller.allowance(held.peer, 10)
     assert taker.pull(held.peer) == [True, True, False]
     assert taker.puller.allowance(held.peer, 10) is None
-    taker.pacer.tokens_per_second = 1
+    taker.tokens_per_second = 1
     assert taker.puller.allowance(held.peer, 10)
 
 

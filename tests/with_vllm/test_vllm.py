@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -125,6 +126,9 @@ def test_a_failed_load_is_computed_and_poisons_no_cache(cluster, reference):
     longer = prompt + fresh_prompt(200)
     with cluster.fault(f"lost-blocks-{others[0]}"), cluster.fault(f"lost-blocks-{others[1]}"):
         assert ask(cluster, reference, longer)[0] < 992
+        for delay in range(30):  # a hang-up leaves nobody to compute what failed to load
+            with cluster.stream(prompt=prompt + fresh_prompt(1500), **GREEDY):
+                time.sleep(delay / 500)
     assert [ask(cluster, reference, longer)[0] >= 992 for _ in range(3)] == [True] * 3
 
 
@@ -143,7 +147,9 @@ def test_sampling_fields_and_schemas(cluster, reference):
         "stop",
         4,
     )
-    answer = cluster.complete(prompt, structured_outputs={"json": SCHEMA})["choices"][0]
+    answer = cluster.complete(prompt, structured_outputs={"json": SCHEMA}, ignore_eos=True)[
+        "choices"
+    ][0]
     jsonschema.validate(json.loads(answer["text"]), SCHEMA)
     assert (
         cluster.complete(prompt, structured_outputs={"choice": ["@content)"]})["choices"][0]["text"]
@@ -204,9 +210,11 @@ def test_the_disk_outlasts_every_replica_and_is_not_the_native_engines(
 
 def test_tensor_parallel_prefill_feeds_a_pipeline(folder, reference):
     layout = "--prefill", 1, "--decode", 1, "--prefill-tp", 2, "--decode-pp", 2
-    # On a CPU, vLLM's pipelines fail under enforce_eager. This setting also compiles nothing.
-    flags, env = ("--engine", "vllm", "--kv-cache-size", "256MiB"), {"VLLM_CPU_CI_ENV": "1"}
-    with Server(folder, *flags, *layout, env=env) as server:
+    # On a CPU, vLLM's pipelines fail unless the model is traced.
+    traced = "--engine-arg", 'compilation_config={"mode": 2, "backend": "eager"}'
+    with Server(
+        folder, "--engine", "vllm", "--kv-cache-size", "256MiB", *traced, *layout
+    ) as server:
         prompt = fresh_prompt(300)
         assert ask(server, reference, prompt) == (0, 288)
 
@@ -236,7 +244,7 @@ def test_images_are_seen_as_the_native_engine_sees_them():
 
 @pytest.mark.parametrize(
     ("argument", "cause"),
-    [("trust_remote=true", "no argument 'trust_remote'"), ("seed=many", "invalid int value")],
+    [("trust_remote=true", "no argument 'trust_remote'"), ("seed=1.5", "invalid int value")],
 )
 def test_an_argument_that_vllm_refuses_is_named(folder, argument, cause):
     with Server(None) as server:

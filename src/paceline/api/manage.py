@@ -23,13 +23,17 @@ async def launch(
 ) -> dict[str, Any]:
     """`model`, and any options of `paceline launch` with `_` for `-`. Or Xinference's body."""
     catalog: Catalog = request.app.state.catalog
-    if body.pop("trust_remote_code", None) and not catalog.premises.trust_remote_code:
-        message = "only the server's own --trust-remote-code lets it run a model's code"
-        raise RequestError(message, status=403, param="trust_remote_code")
+    asks_for_code = ["trust_remote_code"] if body.pop("trust_remote_code", None) else []
     fields, warnings = (
         (body, []) if "model" in body or "model_name" not in body else launch_fields(body)
     )
-    hosted = catalog.launch(translated(ModelSpec, fields))
+    spec = translated(ModelSpec, fields)
+    if (risky := asks_for_code + spec.code_arguments) and not catalog.premises.trust_remote_code:
+        message = (
+            f"{risky[0]} could run code, which only the server's own --trust-remote-code allows"
+        )
+        raise RequestError(message, status=403, param=risky[0])
+    hosted = catalog.launch(spec)
     for warning in warnings:
         log.warning("%s: %s", hosted.name, warning)
     if wait_ready:

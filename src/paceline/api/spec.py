@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -21,10 +22,13 @@ from paceline.protocol import DiskOptions, EngineName, EngineOptions, Role, Shap
 
 _DISK_BYTES = 10 << 30
 _MAX_NAME_LENGTH = 1024
+_PLAIN_ARGUMENTS = {"kv_cache_dtype", "scheduling_policy", "limit_mm_per_prompt"}
+_NUMBER_OR_SWITCH = re.compile(r"-?\d+(\.\d+)?|true|false", re.IGNORECASE)
 _OURS_TO_SET = {
     *("trust_remote_code", "tokenizer", "skip_tokenizer_init", "kv_transfer_config", "block_size"),
     *("kv_cache_memory_bytes", "data_parallel_size", "distributed_executor_backend"),
     *("structured_outputs_config", "runner", "convert", "logprobs_mode"),
+    *("model_weights", "hf_config_path"),  # whose files no block's key would cover
 }
 
 
@@ -203,6 +207,8 @@ class ModelSpec(Counts):
             raise ValueError(f"--quantization is int8 or int4, not {self.quantization!r}")
         if self.engine == "native" and self.engine_arg:
             raise ValueError("--engine-arg needs --engine vllm")
+        if self.engine == "vllm" and self.kv_transport == "nixl":
+            raise ValueError("--kv-transport nixl is not for --engine vllm")
         if self.kv_disk_size and not self.kv_disk:
             raise ValueError("--kv-disk-size needs --kv-disk")
         if not self.prefill and any(
@@ -230,6 +236,15 @@ class ModelSpec(Counts):
             ("decode", Shape(self.decode_tp or tp, self.decode_pp or pp)): self.decode,
         }
         return tuple(duty for duty, count in counts.items() for _ in range(count))
+
+    @property
+    def code_arguments(self) -> list[str]:
+        """Those of vLLM's that might name a module or a file for it to run."""
+        return [
+            name
+            for name, value in self.engine_arg.items()
+            if name not in _PLAIN_ARGUMENTS and not _NUMBER_OR_SWITCH.fullmatch(value)
+        ]
 
     @property
     def disk(self) -> DiskOptions | None:

@@ -4,6 +4,7 @@ vLLM keeps its own cache. Each full block is also saved to the replica's pool, f
 the disk take it as they do the native engine's, and what they give is loaded from there.
 """
 
+import logging
 import os
 import threading
 import time
@@ -32,7 +33,7 @@ from paceline.vllm_engine.wire import Beat, Hello, Invitation, Taken, Ticket
 @dataclass
 class _Plan(KVConnectorMetadata):
     step: int = 0
-    loads: list[Loading] = field(default_factory=list)
+    loads: dict[str, Loading] = field(default_factory=dict)  # by request
     saves: dict[bytes, int] = field(default_factory=dict)  # vLLM's blocks, by key
     saves_prompt: bool = False
 
@@ -40,6 +41,7 @@ class _Plan(KVConnectorMetadata):
 class _Followed:
     def __init__(self, request: Any, ticket: Ticket) -> None:
         self.request, self.ticket, self.saved = request, ticket, ticket.hit
+        self.has_loaded = False  # or tried to, which is done only once
         self._tokens, self._keys = array("i"), list[bytes]()
 
     def keys(self) -> list[bytes]:
@@ -52,6 +54,7 @@ class PacelineConnector(KVConnectorBase_V1, SupportsHMA):
     def __init__(self, vllm_config: Any, role: KVConnectorRole, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         die_with_parent()
+        logging.getLogger("vllm.logging_utils.dump_input").disabled = True  # it quotes requests
         self._config, self._cache_config = vllm_config, kv_cache_config
         text = vllm_config.kv_transfer_config.kv_connector_extra_config["invitation"]
         invitation = msgspec.json.decode(text, type=Invitation)
@@ -61,6 +64,7 @@ class PacelineConnector(KVConnectorBase_V1, SupportsHMA):
         self._followed: dict[str, _Followed] = {}
         self._plan = _Plan()
         self._tray: Tray | None = None
+        self._loaded: set[str] = set()
         if role == KVConnectorRole.SCHEDULER:
             self._channel.send(Hello(is_worker=False))
         threading.Thread(target=self._beat, name="beat", daemon=True).start()
@@ -88,8 +92,9 @@ class PacelineConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int, bool]:
         followed = self._followed.get(request.request_id)
-        hit = followed.ticket.hit * BLOCK_TOKENS if followed else 0
-        return max(0, hit - num_computed_tokens), False
+        hit = followed.ticket.hit * BLOCK_TOKENS if followed and not followed.has_loaded else 0
+        # As an asynchronous load, since vLLM caches and reads other blocks before they have come.
+        return max(0, hit - num_computed_tokens), hit > num_computed_tokens
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if num_external_tokens:
@@ -97,7 +102,7 @@ class PacelineConnector(KVConnectorBase_V1, SupportsHMA):
             ticket, (table,) = followed.ticket, blocks.get_block_ids()
             own = slice(ticket.hit - num_external_tokens // BLOCK_TOKENS, ticket.hit)
             load = Loading(ticket.attempt, ticket.pool, own.start, followed.keys()[own], table[own])
-            self._plan.loads.append(load)
+            self._plan.loads[request.request_id], followed.has_loaded = load, True
 
     def build_connector_meta(self, scheduler_output: Any) -> _Plan:
         plan, self._plan = self._plan, _Plan(self._plan.step + 1)
@@ -132,8 +137,13 @@ class PacelineConnector(KVConnectorBase_V1, SupportsHMA):
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         plan = self._get_connector_metadata()
         if self._tray:
-            for load in plan.loads:
-                self._tray.load(load, plan.step)
+            for load in plan.loads.values():
+                self._tray.load(load)
+        self._loaded.update(plan.loads)
+
+    def get_finished(self, finished_req_ids: set[str]) -> tuple[None, set[str]]:
+        loaded, self._loaded = self._loaded, set()
+        return None, loaded
 
     def get_block_ids_with_load_errors(self) -> set[int]:
         return self._tray.take_failed() if self._tray else set()
@@ -144,7 +154,7 @@ class PacelineConnector(KVConnectorBase_V1, SupportsHMA):
             self._tray.save(plan.saves, plan.step, waits=plan.saves_prompt)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
-        """All layers are loaded before the first runs."""
+        """A request waits until all of its layers are loaded."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
         """All layers are saved after the last, which leaves CUDA graphs whole."""

@@ -87,9 +87,7 @@ class Receiver:
         assemblies = [self._assembly(saved.step, name) for name in saved.names]
         wanted = {slot: it.block for slot, it in enumerate(assemblies) if it.block is not None}
         moves = [Move(0, slot, block) for slot, block in wanted.items()]
-        is_good = saved.is_good and (
-            not moves or all(self._readers[channel].copy(moves, _COPY_SECONDS))
-        )
+        is_good = not moves or all(self._readers[channel].copy(moves, _COPY_SECONDS))
         for name, assembly in zip(saved.names, assemblies, strict=True):
             assembly.missing_parts -= 1
             assembly.is_good &= is_good

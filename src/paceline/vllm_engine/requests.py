@@ -18,6 +18,9 @@ from paceline.models.vision.families import VISION_FAMILIES
 from paceline.models.vision.pixels import read_pixels
 from paceline.protocol import LOWEST_LOGPROB, Image, Logprobs, Output, Submit
 
+_MAX_HELD_BACK = 100  # past 128 with the model's own, its GPU sampler takes the engine down
+_LEAST_TEMPERATURE = 0.01
+
 
 def sampling_params(request: Submit, ticket: bytes | None) -> SamplingParams:
     """Any output so far becomes part of the prompt, so limits are lowered by its length."""
@@ -31,6 +34,9 @@ def sampling_params(request: Submit, ticket: bytes | None) -> SamplingParams:
         )
     if sampling.thinking_limit:
         raise RequestError("a budget for thinking is not supported on --engine vllm")
+    if sampling.min_tokens and len(sampling.stop_tokens) > _MAX_HELD_BACK:
+        raise RequestError(f"with min_tokens, vLLM takes at most {_MAX_HELD_BACK} stop_token_ids")
+    is_greedy = sampling.temperature < _LEAST_TEMPERATURE or not sampling.top_p
     # With the same seed, a resumed answer would draw its first random numbers again.
     seed = int.from_bytes(digest(sampling.seed, request.choice, generated)[:7])
     grammar = sampling.grammar and StructuredOutputsParams(grammar=_as_lark(sampling.grammar))
@@ -38,7 +44,7 @@ def sampling_params(request: Submit, ticket: bytes | None) -> SamplingParams:
         max_tokens=max(1, sampling.max_tokens - generated),
         min_tokens=max(0, sampling.min_tokens - generated),
         seed=seed if sampling.is_seeded else None,  # a seed turns its fastest samplers off
-        temperature=sampling.temperature if sampling.top_p else 0,
+        temperature=0 if is_greedy else sampling.temperature,
         top_p=sampling.top_p or 1,
         top_k=max(0, min(sampling.top_k, 2**31 - 1)),
         min_p=sampling.min_p,
@@ -47,7 +53,7 @@ def sampling_params(request: Submit, ticket: bytes | None) -> SamplingParams:
         repetition_penalty=sampling.repetition_penalty,
         logit_bias=sampling.logit_bias or None,
         stop_token_ids=list(sampling.stop_tokens),
-        ignore_eos=True,  # any that count are among those
+        ignore_eos=not grammar,  # which always ends with one. Any other that counts is among those
         logprobs=sampling.logprobs,
         prompt_logprobs=sampling.prompt_logprobs,
         structured_outputs=grammar or None,

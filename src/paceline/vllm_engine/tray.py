@@ -25,7 +25,6 @@ from paceline.protocol import Network, Part, Peer
 from paceline.vllm_engine.wire import Hello, Missed, Saved
 
 _TRAY_BYTES = 32 << 20
-_TAINTED_STEPS = 16  # after a failed load: more than vLLM plans before it learns of one
 _MAX_BACKLOG = 4
 
 
@@ -53,13 +52,12 @@ class Tray:
         self._holding = Holder(self._outward, self._network).holding
         self._pool: tuple[PeerSource, Reader] | None = None
         self._failed: set[int] = set()
-        self._tainted_until = -1
         self._saver, self._backlog = ThreadPoolExecutor(1, "save"), deque[Future[None]]()
 
     def hello(self) -> Hello:
         return Hello(True, self._holding, self._form)
 
-    def load(self, order: Loading, step: int) -> None:
+    def load(self, order: Loading) -> None:
         if not self._pool:
             reader = Reader(order.pool.holdings, self._inward, self._network)
             self._pool = PeerSource(order.pool, self._network), reader
@@ -80,7 +78,6 @@ class Tray:
                     break
         if done < len(order.keys):
             self._failed.update(order.blocks[done:])
-            self._tainted_until = step + _TAINTED_STEPS  # what is computed from them is wrong
             self._channel.send(Missed(order.attempt, order.first + done))
 
     def take_failed(self) -> set[int]:
@@ -94,7 +91,7 @@ class Tray:
             # Copied in the step's own queue, before vLLM can reuse them.
             indexes = self._indexes(blocks[some])
             copies = [layer[indexes] for layer in self._layers]
-            note = Saved(step, [(0, key) for key in keys[some]], step > self._tainted_until)
+            note = Saved(step, [(0, key) for key in keys[some]])
             self._backlog.append(
                 self._saver.submit(self._hand_over, note, copies, _stream_of(copies[0]))
             )

@@ -39,7 +39,6 @@ class Saved(Message):
 
     step: int
     names: list[Name]
-    is_good: bool
 
 
 class Taken(Message):
