@@ -14,3 +14,10 @@ def end_start() -> None:
     gc.collect(1)
     gc.freeze()
     gc.set_threshold(*_USUAL)
+
+
+def settle() -> None:
+    """Free what stopped models have left, and keep later collections off what the others hold."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()

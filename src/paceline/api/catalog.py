@@ -1,11 +1,11 @@
 """The server's models: what each name stands for, and the record that brings them back."""
 
 import asyncio
-import gc
 import logging
 
 from cachetools import LRUCache
 
+from paceline import heap
 from paceline.api.hosted import Hosted, Premises
 from paceline.api.served import Served
 from paceline.api.spec import Counts, ModelSpec
@@ -70,7 +70,7 @@ class Catalog:
         self.models.pop(name, None)
         self.first = None if hosted is self.first else self.first
         log.info("Stopped %s.", name)
-        asyncio.get_running_loop().call_later(1, _settle_heap)
+        asyncio.get_running_loop().call_later(1, heap.settle)
 
     async def close(self) -> None:
         self._is_closed, models, self.models = True, self.models.values(), {}
@@ -140,7 +140,7 @@ class Catalog:
                 self.failures[hosted.name] = hosted.error
                 self.models.pop(hosted.name, None)
         else:
-            _settle_heap()
+            heap.settle()
             hosted.announce()
 
     def _note_change(self, hosted: Hosted) -> None:
@@ -195,10 +195,3 @@ async def outcome(change: asyncio.Task[None]) -> None:
     if change.cancelled():
         raise RequestError("the model was stopped meanwhile", status=409)
     change.result()
-
-
-def _settle_heap() -> None:
-    """Free what stopped models have left, and keep later collections off what the others hold."""
-    gc.unfreeze()
-    gc.collect()
-    gc.freeze()

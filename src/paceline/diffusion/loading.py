@@ -16,7 +16,7 @@ from paceline.kernels.device import Device
 from paceline.kv.keys import digest
 from paceline.models.folder import library_folder
 from paceline.models.pipeline_folder import read_components, weighty_components
-from paceline.models.stored import FLOATS, StoredTensor, list_tensors
+from paceline.models.stored import StoredTensor, list_tensors, main_dtype
 from paceline.protocol import Budget, EngineOptions
 
 DENOISERS = ("transformer", "unet")
@@ -26,8 +26,7 @@ _TEXT_PARTS = ("text_encoder", "tokenizer")
 class Checkpoint:
     def __init__(self, folder: Path, options: EngineOptions) -> None:
         self._folder, self._options = folder, options
-        components = weighty_components(folder)
-        self._components = components
+        self._components = components = weighty_components(folder)
         self._tensors: dict[str, list[StoredTensor]] = {
             name: [
                 tensor
@@ -37,10 +36,7 @@ class Checkpoint:
             for name, it in components.items()
         }
         main = [it for it in DENOISERS if it in components] or components
-        tensors = [it for name in main for it in self._tensors[name]]
-        if not (floats := [it for it in tensors if it.stored_as in FLOATS]):
-            raise StartupError(f"{folder} holds no tensors in bf16, fp16 or fp32")
-        self._saved = max(floats, key=lambda it: math.prod(it.shape)).dtype
+        self._saved = main_dtype((it for name in main for it in self._tensors[name]), folder)
         self.dtype = self._saved if options.dtype == "auto" else getattr(torch, options.dtype)
 
     @property

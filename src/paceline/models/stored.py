@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -81,6 +81,13 @@ def list_tensors(path: Path, on_read: Callable[[int], None]) -> list[StoredTenso
         )
         for name, it in header.items()
     ]
+
+
+def main_dtype(tensors: Iterable[StoredTensor], owner: Path) -> torch.dtype:
+    """That of the largest that holds floats."""
+    if not (floats := [it for it in tensors if it.stored_as in FLOATS]):
+        raise StartupError(f"{owner} holds no tensors in bf16, fp16 or fp32")
+    return max(floats, key=lambda it: math.prod(it.shape)).dtype
 
 
 def _check(path: Path) -> None:

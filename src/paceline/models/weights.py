@@ -14,7 +14,7 @@ from paceline.models.quantization import read_quantization
 from paceline.models.quantized import Quantized, find_quantized
 from paceline.models.rounding import Rounded, kind_of, rounded_bytes
 from paceline.models.selection import Selection, select
-from paceline.models.stored import FLOATS, StoredTensor, list_tensors
+from paceline.models.stored import FLOATS, StoredTensor, list_tensors, main_dtype
 from paceline.protocol import Rounding
 
 _NEEDLESS = ("rotary_emb.inv_freq", ".input_scale", ".kv_scale", ".k_scale", ".v_scale")
@@ -33,10 +33,7 @@ class Weights:
         self._on_progress, self._done = on_progress, 0
         self._total = sum(path.stat().st_size for path in self.files)
         self._used: set[str] = set()
-        floats = [it for it in self._tensors.values() if it.stored_as in FLOATS]
-        if not floats:
-            raise StartupError(f"{self.files[0]} holds no tensors in bf16, fp16 or fp32")
-        self.dtype = max(floats, key=lambda it: math.prod(it.shape)).dtype
+        self.dtype = main_dtype(self._tensors.values(), self.files[0])
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors or name.removesuffix("weight") + "qweight" in self._tensors
