@@ -4,13 +4,16 @@ SHAPES ?= 8B 1B
 VLLM := 0.32.0
 BIN := .venv/bin
 
-.PHONY: run test test-vllm lint gpu-check
+.PHONY: run test soak test-vllm lint gpu-check
 
 run: .venv/.installed
 	$(BIN)/paceline serve $(MODEL) $(FLAGS)
 
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+soak: .venv/.installed-dev
+	SOAK_SECONDS=1200 $(BIN)/pytest --capture no tests/test_soak.py
 
 test-vllm: .venv-vllm/.installed
 	.venv-vllm/bin/pytest --noconftest tests/with_vllm

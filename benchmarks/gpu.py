@@ -24,7 +24,8 @@ from paceline.kernels.device import open_device
 from paceline.kv.device_store import DeviceStore
 from paceline.kv.holder import Holder
 from paceline.kv.reader import Reader
-from paceline.protocol import EngineOptions, Move, Network, Sampling, Submit
+from paceline.protocol import Move, Sampling, Submit
+from paceline.settings import EngineOptions, Network
 
 
 class Shape(NamedTuple):

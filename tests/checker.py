@@ -19,7 +19,8 @@ from engines import (
 )
 
 from paceline.kernels.reference import ReferenceOps
-from paceline.protocol import EngineOptions, SetAdapter
+from paceline.protocol import SetAdapter
+from paceline.settings import EngineOptions
 
 PROMPT = random_prompt(400)
 

@@ -16,7 +16,8 @@ from paceline.kernels.reference import ReferenceOps
 from paceline.kv.holder import Holder
 from paceline.kv.reader import Reader
 from paceline.memory import anonymous_file
-from paceline.protocol import EngineOptions, Move, Network, Output, Sampling, Shape, Submit
+from paceline.protocol import Move, Output, Sampling, Submit
+from paceline.settings import EngineOptions, Network, Shape
 
 
 def load_engine(folder, options, ops=None, device=None):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from paceline.kernels.device import open_device
-from paceline.protocol import EngineOptions
+from paceline.settings import EngineOptions
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

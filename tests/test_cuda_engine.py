@@ -28,7 +28,8 @@ from paceline.kv.holder import Holder
 from paceline.kv.reader import Reader
 from paceline.kv.store import BlockStore
 from paceline.memory import anonymous_file
-from paceline.protocol import Budget, EngineOptions, Move, Network
+from paceline.protocol import Move
+from paceline.settings import Budget, EngineOptions, Network
 
 ONE_LAYER = {"num_hidden_layers": 1}
 FAMILIES = {

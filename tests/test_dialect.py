@@ -6,7 +6,7 @@ import pytest
 import tiny
 from toolkit import HERMES_CALL, TOOLS, template
 
-from paceline.api.chat_schemas import ChatMessage, Tool
+from paceline.api.bodies.chat import ChatMessage, Tool
 from paceline.chat.template import ChatTemplate
 from paceline.chat.tokenizer import Tokenizer
 from paceline.chat.tool_formats import FORMATS, Call

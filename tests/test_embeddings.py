@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from servers import Server
 
-from paceline.api.served import TextSide
+from paceline.api.hosting.text_side import TextSide
 from paceline.errors import StartupError
 from paceline.models.hub import locate
 from paceline.protocol import Reading

@@ -8,7 +8,7 @@ from paceline.cluster.cores import divide_cores
 from paceline.cluster.launchers import hosts, local
 from paceline.cluster.layout import Layout
 from paceline.errors import StartupError
-from paceline.protocol import Shape
+from paceline.settings import Shape
 
 GIB = 2**30
 

@@ -9,7 +9,7 @@ from image_host import ImageHost
 from PIL import Image
 from tiny_vision import noise, saved
 
-from paceline.api import downloads
+from paceline.api.text import downloads
 from paceline.models.vision.pixels import read_pixels, read_size
 
 UPRIGHT = noise(3, 2).resize((96, 64), Image.NEAREST)

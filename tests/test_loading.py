@@ -16,7 +16,7 @@ MEASURE = """
 import sys
 from pathlib import Path
 from paceline.engine.loader import Ties, load_stage
-from paceline.protocol import EngineOptions
+from paceline.settings import EngineOptions
 for folder in sys.argv[1:]:
     load_stage(Path(folder), EngineOptions(), Ties())[0].ops.close()
     print(next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line))

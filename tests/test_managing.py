@@ -14,8 +14,8 @@ from adapters import save_adapter
 from clusters import Cluster, ask, bits, cold_bits, fresh_prompt
 from servers import Server, command, events, is_gone, wait_until
 
-from paceline.api.spec import ModelSpec
-from paceline.api.state import StateFolder, Stored
+from paceline.api.hosting.spec import ModelSpec
+from paceline.api.hosting.state import StateFolder, Stored
 from paceline.errors import StartupError
 from paceline.host import available_memory, usable_cores
 from paceline.vllm_engine.support import require_supported_vllm

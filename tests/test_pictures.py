@@ -31,7 +31,8 @@ from paceline.diffusion.prompts import Prompts
 from paceline.diffusion.studio import Studio
 from paceline.errors import StartupError
 from paceline.models.pipeline_folder import require_loadable
-from paceline.protocol import EngineOptions, Painting, Sampling, Submit
+from paceline.protocol import Painting, Sampling, Submit
+from paceline.settings import EngineOptions
 
 SHARDED = ["flux", "sd3", "qwen"]
 STEPS = {"num_inference_steps": 3}

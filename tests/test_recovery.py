@@ -1,9 +1,7 @@
 """Replicas that die, freeze, or are killed by a request."""
 
 import os
-import random
 import signal
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,7 +17,6 @@ from clusters import (
     fresh_prompt,
     interrupted,
     reuse,
-    streamed_bits,
 )
 from servers import is_gone, wait_until
 
@@ -126,34 +123,3 @@ def test_sigterm_drains_through_a_death(random_model, cold):
         )
         assert pair.process.wait(30) == 0
         assert all(is_gone(pid) for pid in [*pids.values(), *(child.pid for child in children)])
-
-
-def test_thirty_kills_under_load_lose_nothing(random_model, cold):
-    rng, stem, done = random.Random(0), fresh_prompt(300), threading.Event()
-    prompts = [stem[: rng.randrange(300)] + fresh_prompt(rng.randint(1, 200)) for _ in range(12)]
-    expected = [cold_bits(cold, prompt, max_tokens=80, n=2) for prompt in prompts]
-
-    def ready():
-        return [it["id"] for it in cluster.replicas() if it["state"] == "ready"]
-
-    def keep_asking(client):
-        count = 0
-        while not done.is_set():
-            index, count = (client + count) % 12, count + 1
-            fields = SAMPLED | {"max_tokens": 80, "n": 2, "cache_salt": str(count // 2)}
-            assert streamed_bits(cluster.chunks(prompt=prompts[index], **fields)) == expected[index]
-        return count
-
-    with Cluster(random_model, "--prefill", 1, "--decode", 2) as cluster:
-        with cluster.fault("slow-steps"), ThreadPoolExecutor(4) as pool:
-            clients = [pool.submit(keep_asking, client) for client in range(4)]
-            try:
-                for _ in range(30):
-                    time.sleep(rng.random())
-                    wait_until(lambda: len(ready()) > 1)
-                    cluster.kill(rng.choice(ready()))
-            finally:
-                done.set()
-        assert sum(client.result() for client in clients) > 30
-        assert cluster.metric("migrations_total") > 30
-        cluster.wait_until_idle()

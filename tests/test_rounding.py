@@ -15,7 +15,7 @@ from paceline.errors import StartupError
 from paceline.kernels.reference import ReferenceOps
 from paceline.models.hub import locate
 from paceline.models.weights import Weights
-from paceline.protocol import EngineOptions
+from paceline.settings import EngineOptions
 
 MODELS = {
     "tied": {"hidden_size": 192, "intermediate_size": 330, "tie_word_embeddings": True},

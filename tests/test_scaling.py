@@ -13,7 +13,7 @@ from servers import events, is_gone, wait_until
 from paceline.cluster.rota import least_change
 from paceline.host import usable_cores
 from paceline.kv.keys import BLOCK_TOKENS
-from paceline.protocol import Shape
+from paceline.settings import Shape
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ from paceline.engine.loader import Ties, load_stage
 from paceline.errors import StartupError
 from paceline.models.architecture import Architecture
 from paceline.models.sharding import shards
-from paceline.protocol import EngineOptions, Shape
+from paceline.settings import EngineOptions, Shape
 
 sizes = st.integers(1, 9)
 

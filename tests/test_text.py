@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from servers import SMOL_135M
 from tokenizers import decoders, normalizers
 
-from paceline.api.served import TextSide
+from paceline.api.hosting.text_side import TextSide
 from paceline.chat.detokenizer import Detokenizer
 from paceline.chat.stops import StopFilter
 from paceline.chat.tokenizer import Tokenizer
 from paceline.models.hub import locate
-from paceline.protocol import EngineOptions
+from paceline.settings import EngineOptions
 
 
 @pytest.fixture(scope="module")

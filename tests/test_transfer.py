@@ -16,11 +16,12 @@ from paceline.kv.pool import BlockPool
 from paceline.kv.reader import Reader
 from paceline.kv.store import BlockStore
 from paceline.memory import anonymous_file
-from paceline.protocol import FRAME_HEADER, Move, Network, Part, Peer
+from paceline.protocol import FRAME_HEADER, Move, Part, Peer
 from paceline.replica.copier import Copier
 from paceline.replica.intake import Pull
 from paceline.replica.puller import ThreadedPuller
 from paceline.replica.team import Team
+from paceline.settings import Network
 from paceline.sockets import connect
 
 WHOLE = Part(((0, 1),), (0, 1), 1 << 20)

@@ -18,13 +18,13 @@ from msgspec.structs import replace
 from servers import SMOL_VLM, wait_until
 from tiny_vision import noise
 
-from paceline.api.served import TextSide
+from paceline.api.hosting.text_side import TextSide
 from paceline.chat.images import ImageFile
 from paceline.chat.template import IMAGE
 from paceline.engine.sequence import Sequence
 from paceline.errors import StartupError
 from paceline.models.hub import locate
-from paceline.protocol import EngineOptions
+from paceline.settings import EngineOptions
 
 
 def tiny_case(folder, family, *content):

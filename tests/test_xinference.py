@@ -11,9 +11,9 @@ from servers import SMOL_135M, Server
 from xinference_client import RESTfulClient
 
 from paceline.api.errors import translated
-from paceline.api.spec import ModelSpec
+from paceline.api.hosting.spec import ModelSpec
 from paceline.api.xinference import launch_fields
-from paceline.protocol import Shape
+from paceline.settings import Shape
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 

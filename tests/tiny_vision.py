@@ -12,7 +12,7 @@ import transformers
 from checker import Case, scores
 from PIL import Image
 
-from paceline.api.served import TextSide
+from paceline.api.hosting.text_side import TextSide
 from paceline.chat.images import ImageFile
 from paceline.chat.template import IMAGE
 

@@ -28,5 +28,5 @@ class Channel:
             raise ConnectionError(f"a message of {size} bytes")
         try:
             return self._decode(receive(self.connection, size))
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise ConnectionError(f"a malformed message: {error}") from error

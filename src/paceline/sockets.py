@@ -12,7 +12,8 @@ from typing import Any
 
 import psutil
 
-from paceline.protocol import Address, Network
+from paceline.protocol import Address
+from paceline.settings import Network
 
 PATIENCE_SECONDS = 2  # for the other end to go on with something that it has begun
 _UNREACHABLE_SECONDS = 20  # after which a host that acknowledges nothing is given up

@@ -60,6 +60,8 @@ if "paceline.replica" in sys.orig_argv and "PAINTS" in os.environ:
         pause_while("stuck-step")
 
 elif "paceline.replica" in sys.orig_argv:
+    from paceline.engine.scheduler import Scheduler
+    from paceline.engine.sequence import Sequence
     from paceline.engine.stage import Stage
     from paceline.kv.pool import BlockPool
     from paceline.kv.reader import Reader
@@ -77,6 +79,20 @@ elif "paceline.replica" in sys.orig_argv:
         pause_while(f"stuck-step-{os.getpid()}")
         time.sleep(0.005 * is_on("slow-steps"))
         return original(stage)
+
+    @wrap(Sequence)
+    def append(original, sequence, token):
+        if is_on("held-answers") and sequence.generated == 9:
+            note("held", f"{sequence.id}\n")
+        return original(sequence, token)
+
+    @wrap(Scheduler)
+    def _choose(original, scheduler, budget):
+        plan = original(scheduler, budget)
+        if is_on("held-answers"):
+            time.sleep(0.005)
+            return {it: count for it, count in plan.items() if it.generated < 10}
+        return plan
 
     @wrap(Reader)
     def copy(original, reader, moves, seconds):

@@ -4,10 +4,10 @@ from fastapi import APIRouter, Request
 from fastapi.responses import PlainTextResponse
 
 from paceline.api.access import ADMIN_ONLY
-from paceline.api.hosted import fetch_adapter
-from paceline.api.jobs import find_model
-from paceline.api.schemas import ANY, Body
-from paceline.api.spec import Name, anchored
+from paceline.api.bodies.base import ANY, Body
+from paceline.api.hosting.hosted import fetch_adapter
+from paceline.api.hosting.spec import Name, anchored
+from paceline.api.lookup import find_model
 from paceline.errors import RequestError, StartupError
 
 router = APIRouter(default_response_class=PlainTextResponse, dependencies=ADMIN_ONLY)

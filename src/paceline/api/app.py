@@ -5,22 +5,17 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
 
 from paceline import __version__
-from paceline.api import (
-    adapters,
-    dashboard,
-    embeddings,
-    generate,
-    manage,
-    messages,
-    pictures,
-    responses,
-    status,
-)
+from paceline.api import adapters, dashboard, manage, status
 from paceline.api.access import Access
-from paceline.api.catalog import Catalog
 from paceline.api.errors import handle_errors
 from paceline.api.guard import Guard
+from paceline.api.hosting.catalog import Catalog
 from paceline.api.journal import Journal
+from paceline.api.openapi import REFUSALS
+from paceline.api.pictures import routes as pictures
+from paceline.api.text import messages, responses
+from paceline.api.text import routes as text
+from paceline.api.vectors import routes as vectors
 
 
 def create_app(catalog: Catalog, access: Access, media_domains: frozenset[str]) -> FastAPI:
@@ -28,6 +23,7 @@ def create_app(catalog: Catalog, access: Access, media_domains: frozenset[str]) 
         title="Paceline",
         version=__version__,
         redoc_url=None,
+        responses=REFUSALS,
         swagger_ui_parameters={"validatorUrl": None},
         # This only gives /docs a place to enter a key. The guard checks it.
         dependencies=[Depends(HTTPBearer(auto_error=False))],
@@ -35,10 +31,10 @@ def create_app(catalog: Catalog, access: Access, media_domains: frozenset[str]) 
     app.state.catalog, app.state.media_domains = catalog, media_domains
     app.state.access, app.state.journal = access, Journal()
     for routes in (
-        generate,
+        text,
         responses,
         messages,
-        embeddings,
+        vectors,
         pictures,
         adapters,
         manage,

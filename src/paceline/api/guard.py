@@ -7,15 +7,20 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from paceline.api.access import Access
 from paceline.api.errors import error_response
 from paceline.api.journal import Entry, log_end
+from paceline.cluster.quota import Quota
 from paceline.errors import RequestError
 
 MAX_BODY_BYTES = 16 << 20
+MAX_BRACKETS = 1 << 20  # each may become an object, at 20 times its size and with the loop held up
+MAX_HELD_BYTES = 1 << 30  # in the bodies of all open requests
+_TOO_NESTED = f"the request's body has over {MAX_BRACKETS} opening brackets and braces"
 _TOO_LARGE = f"the request's body is over the limit of {MAX_BODY_BYTES >> 20} MiB"
 
 
 class Guard:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
+        self._held = Quota(MAX_HELD_BYTES, access.tenants)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -42,17 +47,29 @@ class Guard:
             return await error_response(error, scope)(scope, receive, send)
 
         # Others are JSON, whatever `curl -d` calls them. Other sites' forms were refused above.
-        is_upload = headers.get("content-type", "").lower().startswith("multipart/form-data")
-        if not (is_upload and scope["path"].startswith("/v1/images/")):
+        is_form = headers.get("content-type", "").lower().startswith("multipart/form-data")
+        if is_json := not (is_form and scope["path"].startswith("/v1/images/")):
             scope["headers"] = [(b"content-type", b"application/json"), *scope["headers"]]
-        received = 0
+        tenant, received, brackets = scope["tenant"], 0, 0
 
-        async def receive_within_limit() -> Message:
-            nonlocal received
+        async def receive_within_limits() -> Message:
+            nonlocal received, brackets
             message = await receive()
-            received += len(message.get("body", b""))
-            if received > MAX_BODY_BYTES:
-                raise HTTPException(413, _TOO_LARGE)
+            if body := message.get("body"):
+                brackets += is_json and body.count(b"[") + body.count(b"{")
+                if received + len(body) > MAX_BODY_BYTES:
+                    raise HTTPException(413, _TOO_LARGE)
+                if brackets > MAX_BRACKETS:
+                    raise HTTPException(413, _TOO_NESTED)
+                try:
+                    self._held.take(tenant, len(body))
+                except RequestError as error:  # FastAPI lets only its own kind through
+                    raise HTTPException(error.status, str(error)) from None
+                received += len(body)
             return message
 
-        await self._app(scope, receive_within_limit, send)
+        try:
+            await self._app(scope, receive_within_limits, send)
+        finally:
+            if received:
+                self._held.give_back(tenant, received)

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, Request
 
 from paceline.api.access import ADMIN_ONLY
-from paceline.api.catalog import Catalog, outcome
+from paceline.api.bodies.base import JsonObject
 from paceline.api.errors import translated
-from paceline.api.schemas import JsonObject
-from paceline.api.spec import Counts, ModelSpec
+from paceline.api.hosting.catalog import Catalog, outcome
+from paceline.api.hosting.spec import Counts, ModelSpec
+from paceline.api.openapi import request_body
 from paceline.api.xinference import launch_fields
 from paceline.errors import RequestError, StartupError
 
@@ -17,7 +18,7 @@ log = logging.getLogger("paceline")
 router = APIRouter(dependencies=ADMIN_ONLY)
 
 
-@router.post("/v1/models")
+@router.post("/v1/models", openapi_extra=request_body(ModelSpec, "application/json"))
 async def launch(
     body: Annotated[JsonObject, Body()], request: Request, wait_ready: bool = True
 ) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from paceline.api.access import is_admin
-from paceline.api.catalog import Catalog
-from paceline.api.hosted import Hosted
-from paceline.api.served import Served
+from paceline.api.hosting.catalog import Catalog
+from paceline.api.hosting.hosted import Hosted
+from paceline.api.hosting.served import Served
 from paceline.cluster.deployment import Deployment
 from paceline.cluster.metrics import AllMetrics
 from paceline.errors import RequestError

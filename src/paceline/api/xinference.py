@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
+from paceline.api.bodies.base import ANY, Body
 from paceline.api.errors import translated
-from paceline.api.schemas import ANY, Body
-from paceline.api.spec import anchored
+from paceline.api.hosting.spec import anchored
 from paceline.chat.tool_formats import Json
 from paceline.errors import RequestError
 

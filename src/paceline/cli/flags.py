@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin
 import typer
 from pydantic import BaseModel, ValidationError
 
-from paceline.api.spec import Flag, ModelSpec
+from paceline.api.hosting.spec import Flag, ModelSpec
 from paceline.cli.values import option
 
 Command = TypeVar("Command", bound=Callable[..., None])

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from paceline.api.spec import ModelSpec
+from paceline.api.hosting.spec import ModelSpec
 from paceline.cli import manage
 from paceline.cli.bench import bench
 from paceline.cli.chat import chat

@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from paceline.api.spec import Counts, ModelSpec
+from paceline.api.hosting.spec import Counts, ModelSpec
 from paceline.cli.flags import read_flags, read_spec, with_flags
 from paceline.cli.progress import LoadProgress
 from paceline.cli.remote import (

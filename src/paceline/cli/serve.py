@@ -14,11 +14,11 @@ import uvloop
 
 from paceline.api.access import Access, is_loopback
 from paceline.api.app import create_app
-from paceline.api.catalog import Catalog
-from paceline.api.hosted import Premises
+from paceline.api.hosting.catalog import Catalog
+from paceline.api.hosting.hosted import Premises
+from paceline.api.hosting.spec import ModelSpec
+from paceline.api.hosting.state import StateFolder
 from paceline.api.server import HttpServer, listen
-from paceline.api.spec import ModelSpec
-from paceline.api.state import StateFolder
 from paceline.cli.process import prepare_process
 from paceline.cli.progress import LoadProgress
 from paceline.errors import StartupError

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Protocol
 
 from paceline.cluster.replica import Replica
-from paceline.protocol import Shape
+from paceline.settings import Shape
 
 
 class Sharer(Protocol):

@@ -23,15 +23,8 @@ from paceline.cluster.replica import Replica
 from paceline.cluster.rota import least_change
 from paceline.cluster.tasks import run_together, wait_while
 from paceline.errors import RequestError, StartupError
-from paceline.protocol import (
-    HEARTBEAT_SECONDS,
-    EngineOptions,
-    Facts,
-    Lexicon,
-    Load,
-    Network,
-    Report,
-)
+from paceline.protocol import HEARTBEAT_SECONDS, Facts, Lexicon, Load, Report
+from paceline.settings import EngineOptions, Network
 
 _DISK_GRACE_SECONDS = 3  # for the last blocks to be written
 _FINISH_SECONDS = 600  # for what can't be moved off a leaving replica

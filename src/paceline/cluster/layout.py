@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from paceline.cluster.router import Routing
-from paceline.protocol import DiskOptions, Role, Shape, Transport
+from paceline.settings import DiskOptions, Role, Shape, Transport
 
 Duty: TypeAlias = tuple[Role, Shape]  # of one replica
 

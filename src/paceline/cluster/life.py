@@ -12,7 +12,6 @@ from paceline.cluster.tasks import run_together
 from paceline.errors import StartupError
 from paceline.protocol import (
     HEARTBEAT_SECONDS,
-    LOOPBACK,
     Facts,
     Failed,
     FromReplica,
@@ -23,10 +22,10 @@ from paceline.protocol import (
     Peer,
     Ready,
     Report,
-    Role,
     Status,
     Trial,
 )
+from paceline.settings import LOOPBACK, Role
 
 _FROZEN_SECONDS = 6
 _FROZEN_LOADING_SECONDS = 60  # importing a library from a cold disk holds the GIL

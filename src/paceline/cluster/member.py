@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from paceline.cluster.record import Record, TokenChain
-from paceline.protocol import LOOPBACK, Message, Peer, Role
+from paceline.protocol import Message, Peer
+from paceline.settings import LOOPBACK, Role
 
 _attempt_ids = itertools.count()
 

@@ -29,6 +29,7 @@ class Metrics:
         self._queried = counter("prefix_cache_queries", "Prompt tokens looked up.")()
         self._cached = counter("prefix_cache_hits", "Prompt tokens that others had computed.")()
         self._generated = counter("generation_tokens", "Tokens generated.")()
+        self._guessed = counter("spec_decode_num_accepted_tokens", "Tokens guessed rightly.")()
         self._preemptions = counter("num_preemptions", "Choices set back by a full pool.")()
         self._fallbacks = counter("kv_pull_fallbacks", "Pulls that left blocks to be computed.")()
         self._computed = counter("computed_tokens", "Tokens run through the model.", "replica")
@@ -60,6 +61,7 @@ class Metrics:
     def note_report(self, replica: str, report: Report) -> None:
         self._computed(replica).inc(report.computed_tokens)
         self._preemptions.inc(report.preemptions)
+        self._guessed.inc(report.guessed_tokens)
         self._encoded.inc(len(report.encoded))
         self._prompts.inc(report.encoded_prompts)
         for pull in report.pulls:

@@ -11,7 +11,8 @@ from paceline.cluster.launchers.base import Crew, Post
 from paceline.cluster.life import Life, Owner
 from paceline.cluster.member import Member
 from paceline.errors import NoRoomError, StartupError
-from paceline.protocol import Facts, Load, Role, Shape, Status, Tune
+from paceline.protocol import Facts, Load, Status, Tune
+from paceline.settings import Role, Shape
 
 log = logging.getLogger("paceline")
 

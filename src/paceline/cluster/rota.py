@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from paceline.cluster.layout import Duty
-from paceline.protocol import Role
+from paceline.settings import Role
 
 
 class Change(NamedTuple):

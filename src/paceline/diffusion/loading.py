@@ -17,7 +17,7 @@ from paceline.kv.keys import digest
 from paceline.models.folder import library_folder
 from paceline.models.pipeline_folder import read_components, weighty_components
 from paceline.models.stored import StoredTensor, list_tensors, main_dtype
-from paceline.protocol import Budget, EngineOptions
+from paceline.settings import Budget, EngineOptions
 
 DENOISERS = ("transformer", "unet")
 _TEXT_PARTS = ("text_encoder", "tokenizer")

@@ -15,7 +15,8 @@ from paceline.diffusion.prompts import Prompts
 from paceline.diffusion.step_cache import StepCache
 from paceline.diffusion.widening import fast_products
 from paceline.errors import one_line
-from paceline.protocol import Output, Painting, Pixels, Submit
+from paceline.models.vision.pixels import to_image, to_pixels
+from paceline.protocol import Output, Painting, Submit
 
 _BATCH_PIXELS = 2 << 20  # past which a batch only makes each of its pictures wait
 _MAX_BATCH = 8
@@ -78,7 +79,7 @@ class Studio:
         }
         self.prompts.texts = list(by_row.values())
         for name in first.sources:
-            by_row[name] = [_image(it.sources[name]) for it in paintings]
+            by_row[name] = [to_image(it.sources[name]) for it in paintings]
         # On the CPU, so that a seed gives the same noise on any device.
         by_row["generator"] = [torch.Generator().manual_seed(it.sampling.seed) for it in batch]
         if len(batch) == 1:
@@ -138,10 +139,6 @@ def _noise_state(place: torch.device) -> bytes:
     return library.get_rng_state().numpy().tobytes()
 
 
-def _image(pixels: Pixels) -> Image.Image:
-    return Image.frombytes(pixels.mode, pixels.size, pixels.data)
-
-
 def _outputs(batch: Sequence[Submit], result: Any) -> list[Output]:
     outputs = []
     flags = getattr(result, "nsfw_content_detected", None) or [False] * len(batch)
@@ -156,5 +153,5 @@ def _outputs(batch: Sequence[Submit], result: Any) -> list[Output]:
             output.error = "the picture's values are not finite; another --dtype may mend that"
         else:
             image = Image.fromarray((levels * 255).round().astype(np.uint8))
-            output.picture, output.finish = Pixels(image.mode, image.size, image.tobytes()), "stop"
+            output.picture, output.finish = to_pixels(image), "stop"
     return outputs

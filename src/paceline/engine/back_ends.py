@@ -17,7 +17,8 @@ from paceline.kv.store import BlockStore, Store, stride_of
 from paceline.memory import anonymous_file
 from paceline.models.architecture import Architecture
 from paceline.models.sharding import Shard
-from paceline.protocol import MAX_CHUNK, EngineOptions, Part
+from paceline.protocol import MAX_CHUNK, Part
+from paceline.settings import EngineOptions
 
 
 class CpuBackEnd:

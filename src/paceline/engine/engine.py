@@ -19,17 +19,8 @@ from paceline.engine.sights import Sight, Sights
 from paceline.engine.stage import Stage
 from paceline.kernels.ops import QueuedOps
 from paceline.kv.pool import BlockPool
-from paceline.protocol import (
-    Embeddings,
-    EngineOptions,
-    Facts,
-    Output,
-    Report,
-    Sampling,
-    Status,
-    Step,
-    Submit,
-)
+from paceline.protocol import Embeddings, Facts, Output, Report, Sampling, Status, Step, Submit
+from paceline.settings import EngineOptions
 
 _LIKELY = 0.5  # a guess that is worth giving up a step ahead for
 
@@ -93,7 +84,7 @@ class Engine:
             self._launch(plan)
         if self.stage.tower:
             self._want_images()  # those of newcomers
-        outputs, computed = [], 0
+        outputs, computed, guessed = [], 0, 0
         if scheduler.in_flight:
             plan, flight = scheduler.in_flight[0], self._flights[0]
             outputs = self._land(plan, flight, least_chance)
@@ -104,7 +95,15 @@ class Engine:
         status = Status(len(scheduler.running), len(scheduler.waiting), scheduler.pool.in_use)
         preempted = scheduler.preemptions - preemptions
         changes = scheduler.pool.take_changes()
-        return Report(outputs + refusals, status, computed, preempted, *changes, encoded=encoded)
+        return Report(
+            outputs + refusals,
+            status,
+            computed,
+            preempted,
+            *changes,
+            encoded=encoded,
+            guessed_tokens=guessed,
+        )
 
     def _encode(self) -> tuple[list[Embeddings], list[Output]]:
         """Spend a slice of time on an image. Return what is finished, and whom it has failed."""

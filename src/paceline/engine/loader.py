@@ -28,7 +28,8 @@ from paceline.models.pooling import Pooling, read_pooling
 from paceline.models.quantization import require_roundable
 from paceline.models.sharding import shards
 from paceline.models.weights import Weights
-from paceline.protocol import EngineOptions, Facts
+from paceline.protocol import Facts
+from paceline.settings import EngineOptions
 
 _MAX_BLOCKS = 1 << 22
 

@@ -9,7 +9,8 @@ from paceline.kv.groups import LayerGroups, peak_blocks
 from paceline.kv.keys import BLOCK_TOKENS
 from paceline.models.architecture import Architecture
 from paceline.models.sharding import Shard
-from paceline.protocol import MAX_CHUNK, Budget, EngineOptions
+from paceline.protocol import MAX_CHUNK
+from paceline.settings import Budget, EngineOptions
 
 _SPILL_SHARE = 0.25  # of the host's memory
 _DRIVER_BYTES = 1 << 30  # of a GPU: its context, graphs and libraries' workspaces

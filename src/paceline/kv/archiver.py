@@ -11,7 +11,8 @@ from paceline.kv.reader import Reader
 from paceline.kv.store import BlockStore, Locate, union
 from paceline.kv.tiers import Tier
 from paceline.memory import anonymous_file
-from paceline.protocol import Holding, Move, Name, Network
+from paceline.protocol import Holding, Move, Name
+from paceline.settings import Network
 
 _MAX_BACKLOG = 1024  # lists of names; past it the tier is too slow, and misses some blocks
 

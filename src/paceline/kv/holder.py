@@ -8,7 +8,8 @@ from pathlib import Path
 from paceline.channel import Channel
 from paceline.kv import wire
 from paceline.kv.store import Locate, Store
-from paceline.protocol import Holding, Network
+from paceline.protocol import Holding
+from paceline.settings import Network
 from paceline.sockets import Listener
 
 

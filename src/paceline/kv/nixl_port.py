@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 from paceline.errors import explained, one_line
 from paceline.kv.store import Store, Window, runs_of
 from paceline.kv.wire import NixlCard
-from paceline.protocol import LOOPBACK, Move, Part
+from paceline.protocol import Move, Part
+from paceline.settings import LOOPBACK
 
 _POLL_SECONDS = 0.0002
 _IDLE_MICROSECONDS = 10_000  # its thread wakes for any event, and by default would spin

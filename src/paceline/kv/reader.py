@@ -9,7 +9,8 @@ from collections.abc import Generator, Iterator, Sequence
 from paceline.channel import Channel
 from paceline.kv import wire
 from paceline.kv.store import Offer, Store, Window, overlap, size_of
-from paceline.protocol import Holding, Move, Name, Network, Place
+from paceline.protocol import Holding, Move, Name, Place
+from paceline.settings import Network
 from paceline.sockets import connect, receive, receive_into
 
 

@@ -9,7 +9,8 @@ from paceline.kv.reader import HolderLink
 from paceline.kv.store import BlockStore, stride_of
 from paceline.kv.tiers import Tier
 from paceline.memory import anonymous_file
-from paceline.protocol import DISK, Move, Name, Network, Part, Peer, Place
+from paceline.protocol import DISK, Move, Name, Part, Peer, Place
+from paceline.settings import Network
 
 _STAGING_BYTES = 16 << 20
 

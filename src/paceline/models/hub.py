@@ -1,8 +1,9 @@
 """Finds a model: a folder, or a Hugging Face repository that is downloaded as needed."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -52,6 +53,9 @@ _SMALL_FILES = [
     "*chat_template*",
     "*.py",  # which run only under --trust-remote-code
 ]
+# `transformers` may have cached a model without these. A lack that matters is an error later.
+_SELDOM_NEEDED = ["*.py", "tokenizer.model*", "vocab.*", "merges.txt"]
+_ABANDONED_SECONDS = 3600
 
 
 def locate(
@@ -90,8 +94,27 @@ def locate_tokenizer(name: str) -> Path:
 def _locate_files(name: str, patterns: list[str]) -> Path:
     if (folder := _expanded(name)).is_dir():
         return folder
-    with _hub_errors(name, None), disable_progress_bars():
-        return Path(snapshot_download(name, allow_patterns=patterns))
+    with _hub_errors(name, None):
+        return _snapshot(name, None, patterns)
+
+
+def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
+    fetch = partial(snapshot_download, name, revision=revision, allow_patterns=patterns)
+    with disable_progress_bars():
+        try:
+            return Path(fetch())
+        except errors.LocalEntryNotFoundError:  # the Hub is out of reach
+            with suppress(errors.LocalEntryNotFoundError):
+                return Path(fetch(ignore_patterns=_SELDOM_NEEDED, local_files_only=True))
+            raise
+
+
+def _remove_abandoned_downloads(folder: Path) -> None:
+    """Those of a process that was ended. The Hub's client neither resumes nor deletes them."""
+    for path in folder.parents[1].glob("blobs/*.*.incomplete"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
 
 
 def _expanded(path: str) -> Path:
@@ -117,6 +140,11 @@ def _hub_errors(model: str, revision: str | None) -> Iterator[None]:
         ) from error
     except errors.RevisionNotFoundError as error:
         raise StartupError(f"{model} has no revision {revision!r}") from error
+    except (errors.LocalEntryNotFoundError, errors.DryRunError) as error:
+        raise StartupError(
+            f"{model!r} is no folder, is not wholly in the cache, and Hugging Face can't be "
+            f"reached: {one_line(error.__cause__ or error)}"
+        ) from error
     except Exception as error:  # the HTTP library under the Hub's client varies, and its errors
         raise StartupError(
             f"{model!r} is no folder, and fetching it from Hugging Face failed: {one_line(error)}"
@@ -136,11 +164,11 @@ def require_native(folder: Path, name: str) -> None:
 def _download(
     name: str, revision: str | None, held: float, check: Callable[[Path], None], on_bytes: OnBytes
 ) -> Path:
-    with disable_progress_bars():
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
-        if is_pipeline(folder):
-            small = [f"{part}/{it}" for part in read_components(folder) for it in _COMPONENT_FILES]
-            snapshot_download(name, revision=folder.name, allow_patterns=small)
+    folder = _snapshot(name, revision, _SMALL_FILES)
+    _remove_abandoned_downloads(folder)
+    if is_pipeline(folder):
+        small = [f"{part}/{it}" for part in read_components(folder) for it in _COMPONENT_FILES]
+        _snapshot(name, folder.name, small)
     check(folder)
     lacking = [
         forms

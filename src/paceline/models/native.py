@@ -22,7 +22,7 @@ from paceline.models.sharding import Shard
 from paceline.models.vision.families import VISION_FAMILIES
 from paceline.models.vision.processor import Processor, pixel_settings
 from paceline.models.weights import Weights
-from paceline.protocol import EngineOptions
+from paceline.settings import EngineOptions
 
 if TYPE_CHECKING:
     from paceline.models.vision.tower import Tower

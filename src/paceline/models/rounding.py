@@ -7,7 +7,7 @@ import torch
 
 from paceline.kernels.ops import Codes, Coding
 from paceline.models.stored import StoredTensor
-from paceline.protocol import Rounding
+from paceline.settings import Rounding
 
 _GROUP = 64  # inputs
 _TABLES = ("model.embed_tokens.weight", "lm_head.weight")

@@ -6,7 +6,7 @@ from typing import Any
 
 from paceline.errors import StartupError
 from paceline.models.architecture import Architecture
-from paceline.protocol import Shape
+from paceline.settings import Shape
 
 _COLUMNS = 64  # kernels work in multiples of this
 

@@ -15,7 +15,7 @@ from paceline.models.quantized import Quantized, find_quantized
 from paceline.models.rounding import Rounded, kind_of, rounded_bytes
 from paceline.models.selection import Selection, select
 from paceline.models.stored import FLOATS, StoredTensor, list_tensors, main_dtype
-from paceline.protocol import Rounding
+from paceline.settings import Rounding
 
 _NEEDLESS = ("rotary_emb.inv_freq", ".input_scale", ".kv_scale", ".k_scale", ".v_scale")
 _OF_QUANTIZED = re.compile(r"\.(qweight|qzeros|scales|g_idx|weight_scale(_inv)?|input_scale)$")

@@ -4,7 +4,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from paceline.kv.reader import Reader
 from paceline.kv.store import Store
-from paceline.protocol import Copy, Network, Peer
+from paceline.protocol import Copy, Peer
+from paceline.settings import Network
 
 
 class Copier:

@@ -10,9 +10,10 @@ from functools import partial
 
 from paceline.kv.keys import BLOCK_TOKENS
 from paceline.kv.sources import PeerSource, Source, move
-from paceline.protocol import DISK, Facts, Network, Peer, Pulled
+from paceline.protocol import DISK, Facts, Peer, Pulled
 from paceline.replica.intake import Origin, Pull
 from paceline.replica.team import Team
+from paceline.settings import Network
 
 _MIN_ALLOWANCE_SECONDS = 3.0
 _SLACK_SECONDS = 0.1  # in a pull's favour, since it leaves the cores to other requests

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from paceline.kernels.device import Cuda, Device
-from paceline.protocol import Shape
 from paceline.replica.groups import FOR_EVER, Groups
+from paceline.settings import Shape
 
 
 class GroupRelay:

@@ -5,8 +5,9 @@ from queue import SimpleQueue
 
 import msgspec
 
-from paceline.protocol import Address, Network
+from paceline.protocol import Address
 from paceline.replica.board import Board
+from paceline.settings import Network
 from paceline.sockets import Listener, connect, set_patience
 
 JOIN_SECONDS = 10

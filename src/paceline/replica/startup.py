@@ -18,16 +18,7 @@ from paceline.kernels.device import Device, open_device
 from paceline.kv.holder import Holder
 from paceline.kv.nixl_port import NixlPort
 from paceline.models.pipeline_folder import is_pipeline, require_loadable
-from paceline.protocol import (
-    EngineOptions,
-    Facts,
-    Heartbeat,
-    Holding,
-    Load,
-    Loading,
-    Network,
-    Part,
-)
+from paceline.protocol import Facts, Heartbeat, Holding, Load, Loading, Part
 from paceline.replica.board import Board
 from paceline.replica.copier import Copier
 from paceline.replica.follower import Follower
@@ -38,6 +29,7 @@ from paceline.replica.native_worker import NativeWorker
 from paceline.replica.relay import GroupRelay
 from paceline.replica.star import JOIN_SECONDS, join_star
 from paceline.replica.team import Team
+from paceline.settings import EngineOptions, Network
 from paceline.sockets import Listener, connect
 from paceline.vllm_engine.environment import prepare_for_vllm
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from vllm.platforms import current_platform
 
 from paceline import __version__, heap
+from paceline.channel import Channel
 from paceline.engine import room
 from paceline.errors import StartupError, explained
 from paceline.host import PROCESS_BYTES
@@ -21,15 +22,17 @@ from paceline.kv.store import BlockStore, stride_of, union
 from paceline.memory import anonymous_file
 from paceline.models.digests import file_digest
 from paceline.models.folder import read_config, weight_files
-from paceline.models.stored import list_tensors
-from paceline.protocol import Facts, Load, Network, Part, Peer
+from paceline.models.stored import StoredTensor, list_tensors
+from paceline.protocol import Facts, Load, Part, Peer
 from paceline.replica.copier import Copier
 from paceline.replica.link import GatewayLink
 from paceline.replica.team import Team
 from paceline.replica.vllm_worker import Handover, VllmWorker
+from paceline.settings import EngineOptions, Network
 from paceline.vllm_engine.arguments import engine_arguments
 from paceline.vllm_engine.dock import Dock, Receiver
 from paceline.vllm_engine.runner import Runner
+from paceline.vllm_engine.wire import Hello
 
 _NO_PART = Part(((0, 1),), (0, 1), 1)
 _RANK_BYTES = 3 * PROCESS_BYTES  # a worker's libraries, and its share of the scheduler's
@@ -42,15 +45,7 @@ def run_vllm(link: GatewayLink, order: Load) -> NoReturn:
     network = _reachable(order.network) if options.ray_address else order.network
     files = weight_files(folder)
     tensors = [it for path in files for it in list_tensors(path, lambda size: None)]
-    shapes, held = {it.name: it.shape for it in tensors}, 0
-    if platform == "cpu":
-        is_wide = max(tensors, key=lambda it: math.prod(it.shape)).stored_as == "F32"
-        if is_wide and options.dtype == "auto":  # which vLLM would take to mean 16 bits
-            options = replace(options, dtype="float32")
-        held = sum(it.stat().st_size for it in files) * (
-            1 + (options.dtype == "float32" and not is_wide)
-        )
-    held += options.shape.ranks * _RANK_BYTES
+    options, held = _weigh(options, files, tensors)
     cache_bytes, pool_bytes = room.beside_vllm(options, held, platform == "cpu")
     dock = Dock(network, link.inbox.put)
     with (
@@ -60,10 +55,7 @@ def run_vllm(link: GatewayLink, order: Load) -> NoReturn:
         digests = background.map(file_digest, files)
         arguments = engine_arguments(order.folder, options, cache_bytes, dock.invitation)
         runner = Runner(arguments, link.inbox.put)
-    while len(dock.hellos) <= options.shape.ranks and not dock.has_lost_one:
-        time.sleep(0.01)  # they have been sent
-    dock.close()
-    workers = {channel: it for channel, it in dock.hellos.items() if it.is_worker}
+    workers = _await_workers(dock, options.shape.ranks)
     parts = [it.holding.part for it in workers.values() if it.holding]
     is_shared = len(parts) == len(workers)
     if not is_shared and (options.role != "both" or order.disk):
@@ -95,7 +87,7 @@ def run_vllm(link: GatewayLink, order: Load) -> NoReturn:
         kv_cache_bytes=blocks * store.stride,
         device=platform,
         own_bytes=held + pool_bytes + (cache_bytes or 0) * (platform == "cpu"),
-        adaptable=_linear_layers(shapes) if is_adaptable else {},
+        adaptable=_linear_layers(tensors) if is_adaptable else {},
         max_adapter_rank=lora.max_lora_rank if lora else 0,
         replays_output=False,
     )
@@ -107,11 +99,32 @@ def run_vllm(link: GatewayLink, order: Load) -> NoReturn:
     worker.run()
 
 
-def _linear_layers(shapes: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
+def _weigh(
+    options: EngineOptions, files: list[Path], tensors: list[StoredTensor]
+) -> tuple[EngineOptions, int]:
+    """The options with the checkpoint's dtype, and the host's memory for weights and libraries."""
+    libraries = options.shape.ranks * _RANK_BYTES
+    if current_platform.device_type != "cpu":
+        return options, libraries
+    is_wide = max(tensors, key=lambda it: math.prod(it.shape)).stored_as == "F32"
+    if is_wide and options.dtype == "auto":  # which vLLM would take to mean 16 bits
+        options = replace(options, dtype="float32")
+    growth = 2 if options.dtype == "float32" and not is_wide else 1
+    return options, libraries + growth * sum(it.stat().st_size for it in files)
+
+
+def _await_workers(dock: Dock, ranks: int) -> dict[Channel, Hello]:
+    while len(dock.hellos) <= ranks and not dock.has_lost_one:
+        time.sleep(0.01)  # they have been sent
+    dock.close()
+    return {channel: it for channel, it in dock.hellos.items() if it.is_worker}
+
+
+def _linear_layers(tensors: list[StoredTensor]) -> dict[str, tuple[int, ...]]:
     return {
-        name.removesuffix(".weight"): shape
-        for name, shape in shapes.items()
-        if ".layers." in name and ".experts." not in name and len(shape) == 2
+        it.name.removesuffix(".weight"): it.shape
+        for it in tensors
+        if ".layers." in it.name and ".experts." not in it.name and len(it.shape) == 2
     }
 
 

@@ -9,7 +9,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from paceline.errors import StartupError
 from paceline.kv.keys import BLOCK_TOKENS
-from paceline.protocol import EngineOptions
+from paceline.settings import EngineOptions
 
 _FITTING = -1  # as a context: the model's, or else the longest that the cache holds
 

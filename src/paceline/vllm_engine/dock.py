@@ -12,7 +12,8 @@ from paceline.channel import Channel
 from paceline.kv.pool import BlockPool
 from paceline.kv.reader import Reader
 from paceline.kv.store import Store
-from paceline.protocol import Move, Name, Network
+from paceline.protocol import Move, Name
+from paceline.settings import Network
 from paceline.sockets import Listener, set_patience
 from paceline.vllm_engine.wire import Beat, FromConnector, Hello, Invitation, Saved, Taken
 

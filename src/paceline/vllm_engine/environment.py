@@ -6,7 +6,8 @@ import torch
 from msgspec.structs import replace
 
 from paceline.errors import StartupError
-from paceline.protocol import Budget, Load
+from paceline.protocol import Load
+from paceline.settings import Budget
 from paceline.sockets import interface_of
 from paceline.vllm_engine.support import require_supported_vllm
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from paceline.errors import StartupError
 from paceline.host import require_extra
 from paceline.models.peft import Adapter
-from paceline.protocol import EngineOptions
+from paceline.settings import EngineOptions
 
 SUPPORTED = "0.32"  # its connector interface is experimental, and changes from one to the next
 _ADAPTER_RANKS = (16, 32, 64, 128, 256, 320, 512)  # that it can make room for

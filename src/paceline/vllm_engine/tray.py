@@ -21,7 +21,8 @@ from paceline.kv.reader import Reader
 from paceline.kv.sources import PeerSource, move
 from paceline.kv.store import BlockStore, size_of, stride_of
 from paceline.memory import anonymous_file
-from paceline.protocol import Network, Part, Peer
+from paceline.protocol import Part, Peer
+from paceline.settings import Network
 from paceline.vllm_engine.wire import Hello, Missed, Saved
 
 _TRAY_BYTES = 32 << 20

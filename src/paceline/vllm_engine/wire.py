@@ -4,7 +4,8 @@ from typing import TypeAlias
 
 import msgspec
 
-from paceline.protocol import Address, Holding, Image, Message, Name, Network, Peer
+from paceline.protocol import Address, Holding, Image, Message, Name, Peer
+from paceline.settings import Network
 
 
 class Invitation(msgspec.Struct):

@@ -8,7 +8,8 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from paceline.protocol import Budget, Facts, Shape
+from paceline.protocol import Facts
+from paceline.settings import Budget, Shape
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from paceline.protocol import Shape
+from paceline.settings import Shape
 
 
 @dataclass(frozen=True)

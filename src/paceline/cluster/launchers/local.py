@@ -17,7 +17,8 @@ from paceline.errors import StartupError
 from paceline.host import PROCESS_BYTES, available_memory, require_memory
 from paceline.kv.disk import Disk
 from paceline.memory import anonymous_file
-from paceline.protocol import LOOPBACK, Budget, Facts, Shape
+from paceline.protocol import Facts
+from paceline.settings import LOOPBACK, Budget, Shape
 
 
 class Machine:

@@ -27,7 +27,8 @@ from paceline.cluster.layout import Layout
 from paceline.cluster.tasks import run_together
 from paceline.errors import NoRoomError, StartupError, one_line
 from paceline.models.hub import STREAMED
-from paceline.protocol import Budget, Facts, Network, Shape
+from paceline.protocol import Facts
+from paceline.settings import Budget, Network, Shape
 from paceline.sockets import connect
 
 log = logging.getLogger("paceline")

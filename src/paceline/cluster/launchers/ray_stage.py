@@ -12,7 +12,8 @@ from paceline.host import available_memory, usable_cores
 from paceline.kv.disk import Disk
 from paceline.memory import anonymous_file
 from paceline.models.hub import locate
-from paceline.protocol import Address, DiskOptions, Network
+from paceline.protocol import Address
+from paceline.settings import DiskOptions, Network
 from paceline.sockets import Listener, set_patience
 
 _CONNECT_SECONDS = 30

@@ -5,9 +5,11 @@ time and emits LLVM instructions in place: its `int`s and `float`s are LLVM valu
 `Value`s wrap them. Its annotations are its Numba signature.
 """
 
+import contextlib
 import functools
 import inspect
 import operator
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -87,8 +89,12 @@ def inlined(function: Function) -> Function:
 def entry_point(function: Function) -> Function:
     """Compile a function that Python calls, and keep the result on disk."""
     # Numba would not notice a change in the files that the function calls into.
-    numba.config.CACHE_DIR = str(cache_folder() / "kernels" / SOURCE_DIGEST)
-    return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+    folder = cache_folder() / "kernels" / SOURCE_DIGEST
+    numba.config.CACHE_DIR = str(folder)
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    # Given one that it can't write to, it would fail, or use a folder with no digest in its name.
+    return cast(Function, numba.njit(cache=os.access(folder, os.W_OK), **_OPTIONS)(function))
 
 
 def primitive(function: Function) -> Function:

@@ -18,7 +18,7 @@ from paceline.models.modules.linears import Linears
 from paceline.models.pooler import Pooler
 from paceline.models.pooling import Pooling
 from paceline.models.sharding import Shard
-from paceline.protocol import EngineOptions
+from paceline.settings import EngineOptions
 
 _WITH_DECODERS = {"t5", "mt5", "umt5"}  # of which only the encoder is used
 _USUAL_POSITIONS = 512

@@ -15,7 +15,7 @@ from paceline.models.foreign.survey import survey
 from paceline.models.model import Model
 from paceline.models.modules.linears import Linears
 from paceline.models.sharding import Shard
-from paceline.protocol import EngineOptions
+from paceline.settings import EngineOptions
 
 
 class ForeignModel(Model):

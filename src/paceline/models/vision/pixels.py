@@ -6,6 +6,8 @@ import io
 import numpy as np
 from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
+from paceline.protocol import Pixels
+
 MAX_PIXELS = 1 << 26
 SMALL_SIDE = 512  # for `detail: low`
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "AVIF")
@@ -60,3 +62,11 @@ def read_pixels(file: bytes, is_small: bool) -> Image.Image:
     if is_small:
         image.thumbnail((SMALL_SIDE, SMALL_SIDE))
     return image
+
+
+def to_pixels(image: Image.Image) -> Pixels:
+    return Pixels(image.mode, image.size, image.tobytes())
+
+
+def to_image(pixels: Pixels) -> Image.Image:
+    return Image.frombytes(pixels.mode, pixels.size, pixels.data)

@@ -1,0 +1,1 @@
+"""Generating text, in OpenAI's and Anthropic's protocols."""
