@@ -19,6 +19,7 @@ _NOTE = {
     "additionalProperties": False,
 }
 _PICTURE = tiny_vision.data_url(tiny_vision.saved(tiny_vision.noise(70, 50)))
+_NO_THOUGHT = {"reasoning_effort": "none"}
 _FREE = {"max_tokens": 60, "ignore_eos": True}
 
 
@@ -55,10 +56,13 @@ KINDS = {
         _FREE | {"logprobs": True, "top_logprobs": 2}, lambda it: len(it["logprobs"]) == 60
     ),
     "tools": Kind(
-        {"tools": [tool("note", _NOTE)], "tool_choice": "required", "parallel_tool_calls": False},
+        _NO_THOUGHT
+        | {"tools": [tool("note", _NOTE)], "tool_choice": "required", "parallel_tool_calls": False},
         lambda it: it["name"] == "note" and _is_note(it["arguments"]),
     ),
-    "schema": Kind({"structured_outputs": {"json": _NOTE}}, lambda it: _is_note(it["content"])),
+    "schema": Kind(
+        _NO_THOUGHT | {"structured_outputs": {"json": _NOTE}}, lambda it: _is_note(it["content"])
+    ),
     "reasoning": Kind(
         _FREE | {"chat_template_kwargs": {"think": True}, "thinking_token_budget": 25},
         lambda it: it["reasoning_content"] and it["content"],
@@ -66,7 +70,7 @@ KINDS = {
     "image": Kind(_FREE, picture=_PICTURE),
     "adapter": Kind(_FREE | {"model": "tuned"}),
     "speculated": Kind(
-        {"structured_outputs": {"regex": "(once more, ){12}"}},
+        _NO_THOUGHT | {"structured_outputs": {"regex": "(once more, ){12}"}},
         lambda it: it["content"] == "once more, " * 12,
     ),
 }

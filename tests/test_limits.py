@@ -15,6 +15,7 @@ from paceline.api import guard
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 MIB = 1 << 20
+POST = b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\n"
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +64,7 @@ PAST_LIMITS = {
     "16 MiB": lambda: text(prompt=" " * 16 * MIB),
     "opening brackets": lambda: text(metadata=[{}] * 3 * MIB),
     "recursion": lambda: (TEXT, b"[" * 100_000),
-    "4194304 characters": lambda: ("/tokenize", {"prompt": "a " * 6 * MIB}),
+    "characters; the limit is 4194304": lambda: ("/tokenize", {"prompt": "a " * 6 * MIB}),
     "context length is 32768": lambda: text(prompt="a " * 6 * MIB),
     "context length is 32768 ": lambda: text(prompt=[5] * 5 * MIB),
     "n: ": lambda: text(n=129),
@@ -103,6 +104,7 @@ def test_no_depth_of_nesting_is_an_internal_error(server, depth):
     nested = '{"items":' * depth + "{}" + "}" * depth
     call = {"function": {"name": "a", "arguments": "DEEP"}}
     use = {"type": "tool_use", "id": "1", "name": "a", "input": "DEEP"}
+    flat_tool = {"type": "function", "name": "a", "parameters": "DEEP"}
     requests = [
         chat(chat_template_kwargs="DEEP"),
         chat(metadata="DEEP", tool_choice="DEEP"),
@@ -114,7 +116,7 @@ def test_no_depth_of_nesting_is_an_internal_error(server, depth):
         ("/v1/messages", {"messages": [*HELLO, {"role": "assistant", "content": [use]}, *HELLO]}),
         (
             "/v1/responses",
-            {"input": "a", "tools": [tool("a", "DEEP")["function"] | {"type": "function"}]},
+            {"input": "a", "tools": [flat_tool]},
         ),
         ("/v1/responses", {"input": [{"type": "DEEP"}]}),
     ]
@@ -133,8 +135,8 @@ def connect(server):
     "start",
     [
         b"GET /",
-        b"GET /live HTTP/1.1\r\nX: ",
-        b"POST /tokenize HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n1\r\n{\r\n0\r\nX: ",
+        b"GET /live HTTP/1.1\r\nHost: localhost\r\nX: ",
+        POST + b"Transfer-Encoding: chunked\r\n\r\n1\r\n{\r\n0\r\nX: ",
     ],
     ids=["url", "header", "trailer"],
 )
@@ -153,7 +155,7 @@ def test_a_head_may_take_64_kib(server):
 
 
 def test_unfinished_bodies_can_take_only_so_much_memory(server):
-    head = f"POST /tokenize HTTP/1.1\r\nContent-Length: {guard.MAX_BODY_BYTES}\r\n\r\n".encode()
+    head = POST + b"Content-Length: %d\r\n\r\n" % guard.MAX_BODY_BYTES
 
     def status():
         return server.http.post("/tokenize", content='{"prompt": "a"}' + " " * 100).status_code

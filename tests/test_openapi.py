@@ -1,15 +1,20 @@
 """Requests that schemathesis makes from the OpenAPI schema, for every route."""
 
+import collections
 import contextlib
+import os
 
 import kinds
 import pytest
 import schemathesis
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 from servers import Server
 
+EXAMPLES = int(os.environ.get("OPENAPI_EXAMPLES", 15))  # for each route
 CHECKS = [
     not_a_server_error,
     checks.status_code_conformance,
@@ -31,21 +36,23 @@ def server(tmp_path_factory):
         assert "Traceback" not in server.log
 
 
-@pytest.fixture(scope="module")
-def api(server):
-    config = schemathesis.Config.from_dict(
-        {"seed": 0, "phases": {"coverage": {"enabled": False}}, "generation": {"mode": "all"}}
-    )
-    return schemathesis.openapi.from_url(f"{server.url}/openapi.json", config=config)
+def test_no_request_is_an_internal_error(server):
+    @settings(max_examples=EXAMPLES, suppress_health_check=list(HealthCheck))
+    @given(data=st.data())
+    def ask(operation, mode, data):
+        case = data.draw(operation.as_strategy(generation_mode=mode))
+        if case.path_parameters and case.path_parameters.get("name") == "m":
+            case.path_parameters["name"] = "n"  # or the model would be stopped or scaled
+        if isinstance(case.body, dict) and case.path == "/v1/models":
+            case.body |= {"kv_disk": None, "replicas": None, "prefill": 0, "decode": 0}
+        elif isinstance(case.body, dict) and isinstance(case.body.get("model"), str):
+            case.body["model"] = "m"
+        statuses[case.call_and_validate(checks=CHECKS, timeout=120).status_code] += 1
 
-
-@schemathesis.pytest.from_fixture("api").parametrize()
-@settings(max_examples=30, suppress_health_check=list(HealthCheck))
-def test_no_request_is_an_internal_error(case):
-    if case.path_parameters and case.path_parameters.get("name") == "m":
-        case.path_parameters["name"] = "n"  # or the model would be stopped or scaled
-    if isinstance(case.body, dict) and case.path == "/v1/models":
-        case.body |= {"kv_disk": None, "replicas": None, "prefill": 0, "decode": 0}
-    elif isinstance(case.body, dict) and isinstance(case.body.get("model"), str):
-        case.body["model"] = "m"
-    case.call_and_validate(checks=CHECKS, timeout=120)
+    statuses = collections.Counter()
+    for found in schemathesis.openapi.from_url(f"{server.url}/openapi.json").get_all_operations():
+        ask(operation := found.ok(), GenerationMode.POSITIVE)
+        if list(operation.body):
+            ask(operation, GenerationMode.NEGATIVE)
+    print(statuses)
+    assert statuses[200] > EXAMPLES < statuses[400]

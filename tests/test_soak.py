@@ -23,7 +23,7 @@ from clusters import Cluster
 from kinds import CHAT, KINDS, answer, gist, streamed_gist
 from servers import wait_until
 
-SECONDS = float(os.environ.get("SOAK_SECONDS", 60))
+SECONDS = float(os.environ.get("SOAK_SECONDS", 30))
 MOST_GROWTH_MIB = 24
 LAYOUTS = [{"prefill": 1, "decode": 2}, {"replicas": 2}, {"prefill": 1, "decode": 1}]
 

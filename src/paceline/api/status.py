@@ -3,6 +3,7 @@
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from paceline.api.access import is_admin
@@ -77,7 +78,7 @@ async def requests(request: Request) -> dict[str, Any]:
     return {"requests": request.app.state.journal.recent(tenant), "admin": tenant is None}
 
 
-@router.get("/metrics")
+@router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
     merged = AllMetrics([it.metrics for it in _deployments(request)])
     return Response(generate_latest(merged), media_type=CONTENT_TYPE_LATEST)
