@@ -1,15 +1,16 @@
 """Each Triton kernel against the PyTorch reference, at sizes that the interpreter can bear."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from gpus import DEVICE, needs_gpu
-from test_kernels import TOLERANCE, RandomCodes, batch_of
+from test_kernels import TOLERANCE, RandomCodes, batch_of, mixture_model
 
 from paceline.expert_routing import ExpertRouting
-from paceline.kernels.ops import Attention, Delta, Draws, KVCache, Mixture, Norm
+from paceline.kernels.ops import Attention, Delta, Draws, KVCache, Norm
 from paceline.kernels.reference import ACTIVATIONS, ReferenceOps
 from paceline.kv.keys import BLOCK_TOKENS, blocks_for
 
@@ -89,19 +90,7 @@ def test_a_mixture_of_experts(both, experts, chosen, rows):
     downs, routing = list(torch.randn(experts, 32, 21) / 5), ExpertRouting(chosen, chosen == 2)
     downs[0] = RandomCodes("int4", 32, torch.zeros(21, dtype=torch.int64))  # of another form
 
-    def build(ops):
-        embeddings, gated = ops.matrix([table]), list(map(ops.gated_matrix, gates, ups))
-        outputs = [ops.matrix([down]) for down in downs]
-        mixture = Mixture(
-            ops.matrix([router]), torch.zeros(experts), routing, gated, outputs, "silu"
-        )
-
-        def model(batch):
-            x = ops.embed(embeddings, batch)
-            return ops.add_mixture(x, ops.rms_norm(x, norm), mixture)
-
-        return model
-
+    build = partial(mixture_model, table, norm, router, routing, gates, ups, downs)
     assert_same(both, build, [batch_of([range(rows)])])
 
 

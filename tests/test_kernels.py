@@ -1,6 +1,7 @@
 """Each CPU kernel against the PyTorch reference. test_targets.py runs this for other processors."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -205,19 +206,7 @@ def test_a_mixture_of_experts(both, experts, chosen):
     gates, ups = torch.randn(2, experts, 21, 33) / 6
     downs, routing = torch.randn(experts, 33, 21) / 5, ExpertRouting(chosen, chosen == 2)
 
-    def build(ops):
-        embeddings, gated = ops.matrix([table]), list(map(ops.gated_matrix, gates, ups))
-        outputs = [ops.matrix([down]) for down in downs]
-        mixture = Mixture(
-            ops.matrix([router]), torch.zeros(experts), routing, gated, outputs, "silu"
-        )
-
-        def model(batch):
-            x = ops.embed(embeddings, batch)
-            return ops.add_mixture(x, ops.rms_norm(x, norm), mixture)
-
-        return model
-
+    build = partial(mixture_model, table, norm, router, routing, gates, ups, downs)
     assert_same(both, build, [batch_of([range(rows)]) for rows in (1, ROWS, 7)])
 
 
@@ -295,3 +284,17 @@ def test_sampling_refuses_rows_that_are_no_distribution(both):
     logits = torch.tensor([[0, torch.nan], [-torch.inf, -torch.inf], [0, torch.inf], [0, 1]])
     for tokens in sample_both(both, logits, [[0, 0, 0, 1, 0.5]] * 4):
         assert tokens == [-1, -1, -1, 1]
+
+
+def mixture_model(table, norm, router, routing, gates, ups, downs, ops):
+    embeddings, gated = ops.matrix([table]), list(map(ops.gated_matrix, gates, ups))
+    outputs = [ops.matrix([down]) for down in downs]
+    mixture = Mixture(
+        ops.matrix([router]), torch.zeros(len(downs)), routing, gated, outputs, "silu"
+    )
+
+    def model(batch):
+        x = ops.embed(embeddings, batch)
+        return ops.add_mixture(x, ops.rms_norm(x, norm), mixture)
+
+    return model
