@@ -1,6 +1,7 @@
 """Keys, origins and the queue's limits."""
 
 import contextlib
+import socket
 import ssl
 import stat
 import subprocess
@@ -124,3 +125,26 @@ def test_https(random_model, tmp_path):
         wait_until(lambda: "Serving" in server.log)
         trust = ssl.create_default_context(cafile=certificate)
         assert httpx.get(f"https://127.0.0.1:{server.port}/health", verify=trust).status_code == 200
+
+
+def test_an_open_page_may_be_sent_a_body_with_no_key(keyed):
+    assert "Paceline" in httpx.request("GET", keyed.url, content="x").text
+
+
+def test_an_offer_of_http_2_is_passed_over(unkeyed):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    for _ in range(2):  # on one connection
+        assert (
+            unkeyed.complete("\r\nUpgrade: a", offer, max_tokens=1)["usage"]["prompt_tokens"] == 13
+        )
+
+
+def test_hanging_up_cancels_a_request_that_has_another_behind_it(unkeyed):
+    body = b'{"prompt": "a", "max_tokens": 30000, "ignore_eos": true, "stream": true}'
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+    before = unkeyed.metric("request_success_total", finished_reason="abort")
+    with socket.create_connection(("127.0.0.1", unkeyed.port)) as connection:
+        connection.sendall((head % len(body) + body) * 2)
+        assert b"200 OK" in connection.recv(99)
+    wait_until(lambda: unkeyed.metric("request_success_total", finished_reason="abort") > before)
+    assert "Traceback" not in unkeyed.log

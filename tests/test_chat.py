@@ -405,3 +405,14 @@ def test_a_wrong_x_api_key_is_refused(server):
     with pytest.raises(anthropic.AuthenticationError) as refusal:
         stranger.messages.count_tokens(model="m", messages=user(1))
     assert refusal.value.body["error"]["type"] == "authentication_error"
+
+
+def test_the_clients_strict_types_take_model_lists_and_counts(server):
+    strict = {"api_key": "key", "_strict_response_validation": True}
+    claude = anthropic.Anthropic(base_url=server.url, **strict)
+    assert [it.display_name for it in claude.models.list()] == ["m"]
+    responses = openai.OpenAI(base_url=f"{server.url}/v1", **strict).responses
+    used = responses.create(model="m", input="Say 5", max_tool_calls=1).usage.input_tokens
+    assert responses.input_tokens.count(model="m", input="Say 5").input_tokens == used
+    with pytest.raises(openai.BadRequestError, match="prewarm"):
+        responses.create(model="m", input="5", prompt_cache_options={"prewarm": True})

@@ -135,3 +135,9 @@ def test_what_a_killed_download_left_is_removed(hub):
     os.utime(old, (0, 0))
     assert_fetched(hub)
     assert list(blobs.glob("*.incomplete")) == [under_way]
+
+
+def test_a_gated_model_that_is_cached_needs_no_token(hub):
+    huggingface_hub.snapshot_download(NAME, ignore_patterns="*.py")
+    hub.is_gated = True
+    assert_fetched(hub)

@@ -1,4 +1,4 @@
-"""Input past each limit of docs/api.md, while the gateway's memory and time are capped."""
+"""Input past the limits of docs/api.md, while the gateway's memory and time are capped."""
 
 import contextlib
 import json
@@ -37,9 +37,11 @@ def capped(server):
     usual = {kind: gateway.rlimit(kind) for kind in caps}
     for kind, cap in caps.items():
         gateway.rlimit(kind, (cap, usual[kind][1]))
-    yield
-    for kind, limits in usual.items():
-        gateway.rlimit(kind, limits)
+    try:
+        yield
+    finally:
+        for kind, limits in usual.items():
+            gateway.rlimit(kind, limits)
     assert server.complete("Hello", max_tokens=1)["usage"]["completion_tokens"] == 1
 
 
@@ -154,15 +156,13 @@ def test_a_head_may_take_64_kib(server):
     assert "64 KiB" in server.http.get("/live", headers={"x": "a" * 65_536}).text
 
 
-def test_unfinished_bodies_can_take_only_so_much_memory(server):
-    head = POST + b"Content-Length: %d\r\n\r\n" % guard.MAX_BODY_BYTES
-
-    def status():
-        return server.http.post("/tokenize", content='{"prompt": "a"}' + " " * 100).status_code
+def test_open_bodies_are_limited_by_what_they_take_once_parsed(server):
+    items = b'"ab",' * 3 * MIB
+    head = POST + b"Content-Length: %d\r\n\r\n" % (len(items) + 1)
 
     with contextlib.ExitStack() as stack:
-        for _ in range(guard.MAX_HELD_BYTES // guard.MAX_BODY_BYTES):
-            stack.enter_context(connect(server)).sendall(head + b" " * (guard.MAX_BODY_BYTES - 1))
-        wait_until(lambda: status() == 429)
-        assert server.answers("/health")
-    wait_until(lambda: status() == 200)
+        for _ in range(guard.MAX_HELD_BYTES // (len(items) + 3 * MIB * guard.ITEM_BYTES)):
+            stack.enter_context(connect(server)).sendall(head + items)
+        wait_until(lambda: server.http.post("/tokenize", content=items).status_code == 429)
+        assert server.http.post("/tokenize", json={"prompt": "a"}).status_code == 200
+    wait_until(lambda: server.http.post("/tokenize", content=items).status_code == 400)

@@ -36,6 +36,8 @@ class Soak:
             (it, gist(answer(cluster, it | {"cache_salt": f"cold {number}"})["choices"]))
             for number, it in enumerate(bodies)
         ]
+        long = KINDS["logprobs"].body("long", n=8, top_logprobs=20, max_tokens=400)
+        self.long = long, gist(answer(cluster, long)["choices"])
         self.layouts = itertools.cycle(LAYOUTS)
         self.faults = itertools.cycle([self.scale, self.kill, self.freeze, self.kill, self.kill])
 
@@ -48,7 +50,9 @@ class Soak:
             asking = [pool.submit(self.keep_asking, it, self.rng.random(), done) for it in clients]
             try:
                 deadline = time.monotonic() + seconds
-                while time.monotonic() < deadline and not any(it.done() for it in asking):
+                while time.monotonic() < deadline or not self.counts["freeze"]:
+                    if any(it.done() for it in asking):
+                        break
                     time.sleep(self.rng.uniform(0.5, 2))
                     (fault := next(self.faults))()
                     self.counts[fault.__name__] += 1
@@ -63,8 +67,8 @@ class Soak:
         rng = random.Random(seed)
         with httpx.Client(base_url=self.cluster.url, timeout=120) as http:
             while not done.is_set():
-                body, cold = rng.choice(self.cases)
-                salt = rng.choice(["a", "b", str(rng.random())])  # the new ones evict blocks
+                body, cold = self.long if client == self.read_slowly else rng.choice(self.cases)
+                salt = rng.choice(["a", "b", str(rng.randrange(30))])  # the rare ones evict blocks
                 said = client(http, body | {"cache_salt": salt}, rng)
                 assert client == self.hang_up or said == cold, body
                 self.counts[client.__name__] += 1
@@ -85,6 +89,7 @@ class Soak:
             time.sleep(rng.random() / 5)
 
     def read_slowly(self, http, body, rng):
+        """Through a small window, with an answer that is too long for the server's buffers."""
         narrow = httpx.HTTPTransport(socket_options=[(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)])
         with (
             httpx.Client(base_url=self.cluster.url, transport=narrow, timeout=120) as own,
@@ -137,6 +142,7 @@ def test_nothing_is_lost_changed_or_leaked(tmp_path):
         print(f"\n{dict(soak.counts)}, {moved} choices moved")
         print(f"before: {counts} {sizes}\nafter: {final_counts} {final_sizes}")
         assert moved
+        assert len(soak.counts) == 7  # every kind of client and of fault
         assert cluster.replica("replica-0")["restarts"] == 0
         assert "Traceback" not in cluster.log
     assert all(final_counts[name] <= count for name, count in counts.items())

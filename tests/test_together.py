@@ -6,11 +6,10 @@ from types import SimpleNamespace
 import kinds
 import pytest
 from clusters import Cluster, assert_close, reuse
-from kinds import CHAT, KINDS, answer, gist, streamed_gist
+from kinds import CHAT, KINDS, Kind, answer, gist, streamed_gist
 from servers import Server, wait_until
 
 GUESSED, PULLED = "spec_decode_num_accepted_tokens_total", "kv_pulled_bytes_total"
-SCORED = {"model": "m", "echo": True, "logprobs": 0, "max_tokens": 0}
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -20,12 +19,15 @@ def model(request, tmp_path_factory):
     flags = *kinds.save(tmp_path_factory.mktemp("kinds")), *request.param
     with Server(*flags, "--speculate", "off") as alone:
         cold = {name: gist(answer(alone, it.body(name))["choices"]) for name, it in KINDS.items()}
-        for name, other in {"image": "sampled", "adapter": "sampled"}.items():
-            without = KINDS[other].body(name, temperature=1, top_p=1, frequency_penalty=0)
-            assert gist(answer(alone, without)["choices"]) != cold[name]
-        scores = alone.complete("A text to score. " * 9, **SCORED)["choices"][0]
+        scores = scored(alone)
         assert not alone.metric(GUESSED)
     return SimpleNamespace(flags=flags, cold=cold, scores=scores)
+
+
+def scored(server):
+    """A text's logprobs, without the adapter and with it."""
+    fields = {"prompt": "A text to score. " * 9, "echo": True, "logprobs": 0, "max_tokens": 0}
+    return [server.complete(model=it, **fields)["choices"][0] for it in ("m", "tuned")]
 
 
 @contextlib.contextmanager
@@ -41,6 +43,9 @@ def ask(server, kind, **fields):
     before, whole = server.metric(GUESSED), answer(server, KINDS[kind].body(kind, **fields))
     choices = gist(whole["choices"])
     assert KINDS[kind].shows(*choices)
+    if kind in ("image", "adapter"):
+        without = Kind(KINDS[kind].fields).body(kind, model="m")
+        assert gist(answer(server, without)["choices"]) != choices
     assert kind != "speculated" or server.metric(GUESSED) > before
     return choices, reuse(whole)[0]
 
@@ -113,8 +118,8 @@ class TestTensorParallel:
     @classmethod
     def server(cls, model):
         with serving(model, "-tp", 2) as server:
-            scores = server.complete("A text to score. " * 9, **SCORED)["choices"][0]
-            assert_close(scores, model.scores, 0.1)
+            for ours, theirs in zip(scored(server), model.scores, strict=True):
+                assert_close(ours, theirs, 0.1)
             yield server
 
     @every_kind

@@ -73,7 +73,7 @@ def is_admin(request: Request) -> bool:
 async def _require_admin(request: Request) -> None:
     if not is_admin(request):
         message = "this route needs the key that the server was given as --admin-key"
-        raise RequestError(f"{message}; with only --api-key, nobody may use it", status=403)
+        raise RequestError(f"{message}, if it was given one", status=403)
 
 
 ADMIN_ONLY = [Depends(_require_admin)]

@@ -4,7 +4,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from paceline.api.access import Access
+from paceline.api.access import ANONYMOUS, Access
 from paceline.api.errors import error_response
 from paceline.api.journal import Entry, log_end
 from paceline.cluster.quota import Quota
@@ -12,7 +12,8 @@ from paceline.errors import RequestError
 
 MAX_BODY_BYTES = 16 << 20
 MAX_BRACKETS = 1 << 20  # each may become an object, at 20 times its size and with the loop held up
-MAX_HELD_BYTES = 1 << 30  # in the bodies of all open requests
+MAX_HELD_BYTES = 2 << 30  # for the bodies of all open requests
+ITEM_BYTES = 60  # that each item of a list or an object may take once it is parsed
 _TOO_NESTED = f"the request's body has over {MAX_BRACKETS} opening brackets and braces"
 _TOO_LARGE = f"the request's body is over the limit of {MAX_BODY_BYTES >> 20} MiB"
 
@@ -20,7 +21,7 @@ _TOO_LARGE = f"the request's body is over the limit of {MAX_BODY_BYTES >> 20} Mi
 class Guard:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app, self._access = app, access
-        self._held = Quota(MAX_HELD_BYTES, access.tenants)
+        self._held = Quota(MAX_HELD_BYTES, access.tenants | {ANONYMOUS})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -44,32 +45,36 @@ class Guard:
             if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
                 raise RequestError(_TOO_LARGE, status=413)
         except RequestError as error:
-            return await error_response(error, scope)(scope, receive, send)
+            response = error_response(error, scope)
+            if "expect" in headers:  # or the next request may be taken for its body
+                response.headers["connection"] = "close"
+            return await response(scope, receive, send)
 
         # Others are JSON, whatever `curl -d` calls them. Other sites' forms were refused above.
         is_form = headers.get("content-type", "").lower().startswith("multipart/form-data")
         if is_json := not (is_form and scope["path"].startswith("/v1/images/")):
             scope["headers"] = [(b"content-type", b"application/json"), *scope["headers"]]
-        tenant, received, brackets = scope["tenant"], 0, 0
+        tenant, received, brackets, held = scope["tenant"], 0, 0, 0
 
         async def receive_within_limits() -> Message:
-            nonlocal received, brackets
+            nonlocal received, brackets, held
             message = await receive()
             if body := message.get("body"):
-                brackets += is_json and body.count(b"[") + body.count(b"{")
-                if received + len(body) > MAX_BODY_BYTES:
+                opened = is_json and body.count(b"[") + body.count(b"{")
+                size = len(body) + ITEM_BYTES * (is_json and opened + body.count(b","))
+                received, brackets = received + len(body), brackets + opened
+                if received > MAX_BODY_BYTES:
                     raise HTTPException(413, _TOO_LARGE)
                 if brackets > MAX_BRACKETS:
                     raise HTTPException(413, _TOO_NESTED)
                 try:
-                    self._held.take(tenant, len(body))
+                    self._held.take(tenant, size)
                 except RequestError as error:  # FastAPI lets only its own kind through
                     raise HTTPException(error.status, str(error)) from None
-                received += len(body)
+                held += size
             return message
 
         try:
             await self._app(scope, receive_within_limits, send)
         finally:
-            if received:
-                self._held.give_back(tenant, received)
+            self._held.give_back(tenant, held)

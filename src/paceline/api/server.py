@@ -7,36 +7,12 @@ from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from paceline.api.connection import Connection
 from paceline.errors import StartupError, one_line
 
 _IDLE_CONNECTION_SECONDS = 75  # longer than clients keep theirs, so that they close first
 _STALLED_READER_SECONDS = 300
-MAX_HEAD_BYTES = 64 << 10
-
-
-class _LimitedHeads(HttpToolsProtocol):
-    """The parser by itself would gather a URL, headers or trailers without end."""
-
-    _head_bytes = 0  # since the last whole head, or piece of a body
-
-    def data_received(self, data: bytes | memoryview) -> None:
-        while data and not self.transport.is_closing():
-            room = MAX_HEAD_BYTES - self._head_bytes
-            piece, data = data[:room], data[room:]
-            self._head_bytes += len(piece)
-            super().data_received(piece)
-            if self._head_bytes == MAX_HEAD_BYTES:
-                self.send_400_response(f"the URL and headers are over {MAX_HEAD_BYTES >> 10} KiB")
-
-    def on_headers_complete(self) -> None:
-        self._head_bytes = 0
-        super().on_headers_complete()
-
-    def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
-        super().on_body(body)
 
 
 class HttpServer(uvicorn.Server):
@@ -44,7 +20,7 @@ class HttpServer(uvicorn.Server):
         config = uvicorn.Config(
             app,
             lifespan="off",
-            http=_LimitedHeads,
+            http=Connection,
             ws="none",
             log_level="warning",
             server_header=False,

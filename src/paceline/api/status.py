@@ -1,5 +1,6 @@
 """The routes that describe the server."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -113,6 +114,11 @@ def _describe(request: Request, served: Served) -> dict[str, Any]:
         "owned_by": "paceline",
         "max_model_len": served.context or None,
         "parent": spec.name if served.adapter else None,
+        # As Anthropic has them.
+        "type": "model",
+        "display_name": served.name,
+        "created_at": datetime.fromtimestamp(served.created, UTC),
+        "lifecycle": "active",
         # As Xinference has them.
         "model_name": spec.model if is_admin(request) else spec.name,  # it may be a path
         "model_type": _TYPES[served.task],

@@ -126,7 +126,9 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
 
     if not any((folder / name).exists() for name in VOCABULARIES):
         raise StartupError(f"{folder} has no tokenizer.json")
-    with library_folder(folder, _FILES, f"can't load the tokenizer in {folder}") as clean:
+    with library_folder(
+        folder, _FILES, f"can't load the tokenizer or config.json in {folder}"
+    ) as clean:
         # The code of its own configuration may import PyTorch, which the gateway can't.
         own = {"config": PreTrainedConfig()} if trust_remote_code else {}
         tokenizer = AutoTokenizer.from_pretrained(clean, trust_remote_code=trust_remote_code, **own)

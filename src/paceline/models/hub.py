@@ -54,7 +54,7 @@ _SMALL_FILES = [
     "*.py",  # which run only under --trust-remote-code
 ]
 # `transformers` may have cached a model without these. A lack that matters is an error later.
-_SELDOM_NEEDED = ["*.py", "tokenizer.model*", "vocab.*", "merges.txt"]
+_SELDOM_NEEDED = ["*.py", "*.md", "tokenizer.model*", "vocab.*", "merges.txt"]
 _ABANDONED_SECONDS = 3600
 
 
@@ -103,7 +103,7 @@ def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
     with disable_progress_bars():
         try:
             return Path(fetch())
-        except errors.LocalEntryNotFoundError:  # the Hub is out of reach
+        except (errors.LocalEntryNotFoundError, errors.GatedRepoError):  # so try the cache alone
             with suppress(errors.LocalEntryNotFoundError):
                 return Path(fetch(ignore_patterns=_SELDOM_NEEDED, local_files_only=True))
             raise
@@ -143,7 +143,7 @@ def _hub_errors(model: str, revision: str | None) -> Iterator[None]:
     except (errors.LocalEntryNotFoundError, errors.DryRunError) as error:
         raise StartupError(
             f"{model!r} is no folder, is not wholly in the cache, and Hugging Face can't be "
-            f"reached: {one_line(error.__cause__ or error)}"
+            f"reached: {one_line(error)}"
         ) from error
     except Exception as error:  # the HTTP library under the Hub's client varies, and its errors
         raise StartupError(

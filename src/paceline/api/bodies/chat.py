@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from paceline.api.bodies.base import ANY, Body, JsonObject
-from paceline.api.bodies.generation import MAX_LOGPROBS, Generation
+from paceline.api.bodies.generation import MAX_LOGPROBS, Generation, listed
 from paceline.chat.template import IMAGE
 from paceline.chat.tool_formats import Call, Json
 
@@ -30,7 +30,7 @@ def or_text(kind: str) -> Any:
     """Annotates a list of parts, for which a string may stand as one part of that kind."""
 
     def as_parts(content: object) -> object:
-        return [{"type": kind, "text": content}] if isinstance(content, str) else content
+        return [{"type": kind, "text": content}] if isinstance(content, str) else listed(content)
 
     def schema(source: Any, handler: GetCoreSchemaHandler) -> Any:
         parts = Annotated[source, Field(fail_fast=True)]

@@ -25,7 +25,7 @@ MAX_LISTED_TOKENS = 1024  # in logit_bias and in stop_token_ids
 MAX_PATTERN_LENGTH = 1 << 17  # of a regular expression or a grammar
 
 
-def _listed(value: object) -> list[Any]:
+def listed(value: object) -> list[Any]:
     if not isinstance(value, str | list):
         raise ValueError("it must be a string or a list")
     return [value] if isinstance(value, str) else value
@@ -33,7 +33,7 @@ def _listed(value: object) -> list[Any]:
 
 def as_prompts(prompt: object) -> object:
     is_tokens = isinstance(prompt, list) and (not prompt or isinstance(prompt[0], int))
-    return [prompt] if is_tokens else _listed(prompt)
+    return [prompt] if is_tokens else listed(prompt)
 
 
 def _few_biases(biases: object) -> object:
@@ -109,6 +109,8 @@ class Generation(Body):
         **dict.fromkeys(["prompt_cache_options", "request_id", "stream_interval"], ANY),
         "modalities": (["text"],),
         "best_of": (1,),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
         "suffix": ("",),
         "use_beam_search": (False,),
     }
@@ -131,7 +133,7 @@ class Generation(Body):
     stop: Annotated[
         list[Stop],
         Field(max_length=MAX_STOPS),
-        BeforeValidator(_listed, json_schema_input_type=str | list[str]),
+        BeforeValidator(listed, json_schema_input_type=str | list[str]),
     ] = []
     stop_token_ids: TokenIds = Field([], max_length=MAX_LISTED_TOKENS)
     min_tokens: int = Field(0, ge=0)

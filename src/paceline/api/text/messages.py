@@ -82,7 +82,7 @@ ResultPart = Annotated[TextPart | ImageBlock, Field(discriminator="type")]
 
 
 class ToolResultBlock(Body):
-    harmless = {"cache_control": ANY}
+    harmless = {"cache_control": ANY, "status": ("completed",)}
 
     type: Literal["tool_result"]
     tool_use_id: str
@@ -125,6 +125,7 @@ class Message(Body):
 
 class MessagesTool(Body):
     harmless = {"cache_control": ANY, "eager_input_streaming": ANY, "defer_loading": (False,)}
+    harmless |= {"allowed_callers": (["direct"],), "input_examples": ([],)}
 
     type: Literal["custom"] = "custom"
     name: ToolName
@@ -167,6 +168,7 @@ class OutputConfig(Body):
 
 class CountRequest(Body):
     harmless = dict.fromkeys(["metadata", "service_tier", "cache_control", "speed"], ANY) | {
+        **dict.fromkeys(["inference_geo", "diagnostics"], ANY),
         "context_management": ({"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},),
     }
 

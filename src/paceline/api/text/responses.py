@@ -19,9 +19,10 @@ from paceline.api.bodies.chat import (
 )
 from paceline.api.bodies.generation import Generation
 from paceline.api.errors import translated
+from paceline.api.lookup import find_model
 from paceline.api.openapi import MAY_STREAM
-from paceline.api.reply import Reply
-from paceline.api.text.prepare import chat_job
+from paceline.api.reply import Reply, json_response
+from paceline.api.text.prepare import chat_job, chat_tokens
 from paceline.api.text.responses_format import ResponsesFormat
 from paceline.chat.tool_formats import Json
 from paceline.errors import RequestError
@@ -110,6 +111,7 @@ class _OfFunctionType(Body):
 
 class FunctionTool(Function, _OfFunctionType):
     harmless = {"async": (False,), "defer_loading": (False,), "output_schema": ANY}
+    harmless |= {"allowed_callers": (["direct"],)}
 
 
 class TextFormat(Body):
@@ -128,13 +130,16 @@ class TextOptions(Body):
 
 class ReasoningOptions(Body):
     harmless = {"summary": ANY, "generate_summary": ANY}  # the reasoning comes whole
+    harmless |= {"context": ("auto",), "mode": ("standard",)}
 
     effort: Effort | None = None
 
 
 class ResponsesRequest(Body):
     harmless = Generation.harmless | {
-        "client_metadata": ANY,
+        **dict.fromkeys(["client_metadata", "storage_routing", "access_programs"], ANY),
+        **dict.fromkeys(["background_options", "max_tool_calls"], ANY),  # the last: of hosted tools
+        "context_management": ([],),
         "background": (False,),
         "include": ([], ["reasoning.encrypted_content"]),
         "stream_options": ANY,
@@ -165,11 +170,14 @@ class ResponsesRequest(Body):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_stored_state(cls, body: object) -> object:
+    def _refuse_what_needs_state(cls, body: object) -> object:
         for name in ("previous_response_id", "conversation"):
             if isinstance(body, dict) and body.get(name):
                 message = f"{name} needs stored responses, and none are: send the whole input"
                 raise RequestError(message, code="unsupported_parameter", param=name)
+        match body:
+            case {"prompt_cache_options": {"prewarm": True}}:
+                raise ValueError("prewarm is not supported: set max_output_tokens to 0 instead")
         return body
 
     def as_chat(self) -> ChatRequest:
@@ -232,3 +240,10 @@ async def create_response(body: ResponsesRequest, request: Request) -> Response:
         "tools": list(map(dict, body.tools)),
     }
     return Reply(job, ResponsesFormat(job, settings), body.stream)
+
+
+@router.post("/v1/responses/input_tokens")
+async def count_tokens(body: ResponsesRequest, request: Request) -> Response:
+    model, chat = find_model(request, body.model), body.as_chat()
+    tokens = await chat_tokens(request, model, chat.messages, chat, False)
+    return json_response({"object": "response.input_tokens", "input_tokens": len(tokens)})

@@ -5,14 +5,15 @@ time and emits LLVM instructions in place: its `int`s and `float`s are LLVM valu
 `Value`s wrap them. Its annotations are its Numba signature.
 """
 
-import contextlib
 import functools
 import inspect
 import operator
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -29,6 +30,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 INT32, INT64, FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _SCALARS = {"int": types.int64, "float": types.float32, "bool": types.boolean, "None": types.none}
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+_CACHE_BYTES = 32 << 20  # for the kernels of one dtype, several times over
 _builder: ContextVar[ir.IRBuilder] = ContextVar("builder")
 
 
@@ -91,10 +93,16 @@ def entry_point(function: Function) -> Function:
     # Numba would not notice a change in the files that the function calls into.
     folder = cache_folder() / "kernels" / SOURCE_DIGEST
     numba.config.CACHE_DIR = str(folder)
-    with contextlib.suppress(OSError):
+    return cast(Function, numba.njit(cache=_has_room(folder), **_OPTIONS)(function))
+
+
+def _has_room(folder: Path) -> bool:
+    """If not, Numba would fail, or use another folder with no digest in its name."""
+    try:
         folder.mkdir(parents=True, exist_ok=True)
-    # Given one that it can't write to, it would fail, or use a folder with no digest in its name.
-    return cast(Function, numba.njit(cache=os.access(folder, os.W_OK), **_OPTIONS)(function))
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > _CACHE_BYTES
 
 
 def primitive(function: Function) -> Function:
