@@ -4,13 +4,18 @@ SHAPES ?= 8B 1B
 VLLM := 0.32.0
 BIN := .venv/bin
 
-.PHONY: run test soak test-vllm lint gpu-check
+.PHONY: run test test-slow soak test-vllm lint gpu-check
 
 run: .venv/.installed
 	$(BIN)/paceline serve $(MODEL) $(FLAGS)
 
+# Hundreds of processes start, and none may write bytecode under PYTHONDONTWRITEBYTECODE.
 test: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow'
+
+test-slow: .venv/.installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 soak: .venv/.installed-dev
 	SOAK_SECONDS=1200 $(BIN)/pytest --capture no tests/test_soak.py

@@ -1,71 +1,83 @@
-"""Times a server that is just kept busy, and then one that gets ten times as many requests."""
+"""Times a server in turns: just kept busy, and with ten times as many requests as it can answer."""
 
 import argparse
 import asyncio
+import itertools
 import signal
 import statistics
 import sys
 import time
 
+import psutil
 from cluster import metric
 from servers import Server
 
 PROMPT_TOKENS = TOKENS = 32
-USERS, SECONDS = 256, 25
+USERS, SETTLE_SECONDS, SECONDS = 256, 14, 15
 
 
-async def tokens_per_second(asker):
-    """Once the load has settled."""
-    await asyncio.sleep(SECONDS / 2)
-    before, started = await metric(asker, "paceline:generation_tokens_total"), time.perf_counter()
-    await asyncio.sleep(SECONDS)
-    tokens = await metric(asker, "paceline:generation_tokens_total") - before
-    return tokens / (time.perf_counter() - started)
-
-
-async def measure(server):
-    await server.start()
+async def under_load(server, rate=None):
+    """Return the requests that it answers in a second. With no `rate`, each user asks in turn."""
     async with server.asker() as asker:
-        texts = [asker.prompts.text(PROMPT_TOKENS) for _ in range(USERS)]
-        timings, asking = asker.client.timings, set()
+        texts = itertools.cycle([asker.prompts.text(PROMPT_TOKENS) for _ in range(USERS)])
 
-        def ask():
-            number = len(timings)
-            return asker.ask(texts[number % USERS], TOKENS, cache_salt=str(number))
+        async def ask():
+            await asker.ask(next(texts), TOKENS, cache_salt=str(time.perf_counter()))
 
         async def keep_asking():
             while True:
                 await ask()
 
-        async def flood(rate):
-            due = time.perf_counter()
-            while True:
-                asking.add(task := asyncio.create_task(ask()))
-                task.add_done_callback(asking.discard)
-                await asyncio.sleep((due := due + 1 / rate) - time.perf_counter())
+        async def flood():
+            async with asyncio.TaskGroup() as asking:
+                for due in itertools.count(time.perf_counter(), 1 / rate):
+                    await asyncio.sleep(due - time.perf_counter())
+                    asking.create_task(ask())
 
-        users = asyncio.gather(*(keep_asking() for _ in range(USERS)))
-        capacity = await tokens_per_second(asker)
-        users.cancel()
-        first, flooding = len(timings), asyncio.create_task(flood(rate := 10 * capacity / TOKENS))
-        overloaded = await tokens_per_second(asker)
-        for task in (flooding, *asking):
-            task.cancel()
-        failed = [it for it in timings[first:] if it.error]
-        refused = [it.ended - it.sent for it in failed if "429" in it.error]
-        print(f"Kept busy: {capacity:.0f} tok/s. At {rate:.0f} requests/s: {overloaded:.0f} tok/s")
-        print(f"Of {len(timings) - first}, {len(failed)} failed, {len(refused)} with a 429")
-        print(f"A 429 took {statistics.median(refused) * 1e3:.1f} ms, in the median")
-        timings.clear()
+        children = psutil.Process(server.pid).children(recursive=True)
+        processes = psutil.Process(), children[-1].parent(), children[-1]
+
+        async def counts():
+            used = (sum(it.cpu_times()[:2]) for it in processes)
+            return await metric(asker, "paceline:computed_tokens_total"), time.perf_counter(), *used
+
+        async with asyncio.TaskGroup() as load:
+            users = [flood()] if rate else [keep_asking() for _ in range(USERS)]
+            tasks = list(map(load.create_task, users))
+            await asyncio.sleep(SETTLE_SECONDS)
+            before = await counts()
+            await asyncio.sleep(SECONDS)
+            done, seconds, *used = (b - a for a, b in zip(before, await counts(), strict=True))
+            for task in tasks:
+                task.cancel()
+        timings = asker.client.timings
+        refused = [it.ended - it.sent for it in timings if "429" in (it.error or "")]
+        name = f"{rate:.0f} requests/s" if rate else "Kept busy"
+        print(
+            f"{name}: {done / seconds:.0f} tok/s, in and out;"
+            f" {len(refused)} of {len(timings)} got a 429,"
+            f" in {statistics.median(refused or [0]) * 1e3:.0f} ms;"
+            f" cores of client, gateway and replica: {[round(it / seconds, 2) for it in used]}"
+        )
+        timings[:] = [it for it in timings if "429" not in (it.error or "")]
+    return done / seconds / (PROMPT_TOKENS + TOKENS)
+
+
+async def measure(server, rounds):
+    await server.start()
+    for _ in range(rounds):
+        await under_load(server, 10 * await under_load(server))
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the server.")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    command = f"{sys.executable} -m paceline serve {{model}} --port {{port}}"
-    server = Server(command, parser.parse_args().model)
+    parser.add_argument("--rounds", type=int, default=2)
+    arguments, flags = parser.parse_known_args()
+    command = f"{sys.executable} -m paceline serve {{model}} --port {{port}} {' '.join(flags)}"
+    server = Server(command, arguments.model)
     try:
-        asyncio.run(measure(server))
+        asyncio.run(measure(server, arguments.rounds))
     finally:
         server.signal(signal.SIGKILL)
 

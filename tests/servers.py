@@ -21,10 +21,11 @@ SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < seconds, "the condition never held"
+        time.sleep(min(0.3, 0.02 + waited / 15))  # asking takes the cores from what is awaited
     return result
 
 

@@ -56,7 +56,9 @@ def one_rank():
         return score(server, PROMPTS[0]), [cold_bits(server, it, **SHORT) for it in PROMPTS]
 
 
-@pytest.mark.parametrize(("tp", "pp", "largest_share"), [(1, 2, 0.7), (2, 2, 0.4)])
+@pytest.mark.parametrize(
+    ("tp", "pp", "largest_share"), [pytest.param(1, 2, 0.7, marks=pytest.mark.slow), (2, 2, 0.4)]
+)
 def test_a_real_model_matches_one_rank_and_itself(one_rank, tp, pp, largest_share):
     with Cluster(SMOL_135M, "-tp", tp, "-pp", pp) as server:
         assert_close(score(server, PROMPTS[0]), one_rank[0], 0.02)

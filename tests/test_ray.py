@@ -93,6 +93,7 @@ def test_a_path_that_is_of_no_use_on_a_worker_is_named(ray, random_model):
     assert "at that path on every host" in refusal(ray, private)
 
 
+@pytest.mark.slow
 def test_a_host_that_was_cut_off_gets_its_stage_back(ray, random_model):
     prompt = fresh_prompt(100)
     # They take all the CPUs, and fit only if the decoder's stages are placed first.

@@ -32,7 +32,9 @@ def environment(target):
     return os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "target", [it if it == "avx2" else pytest.param(it, marks=pytest.mark.slow) for it in TARGETS]
+)
 def test_kernels_match_the_reference_and_themselves(target):
     if target == "avx2" and LANES == 8:
         pytest.skip("every other test runs on this target")

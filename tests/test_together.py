@@ -20,8 +20,16 @@ def model(request, tmp_path_factory):
     with Server(*flags, "--speculate", "off") as alone:
         cold = {name: gist(answer(alone, it.body(name))["choices"]) for name, it in KINDS.items()}
         scores = scored(alone)
+        for kind, choices in cold.items():
+            assert_an_image_or_adapter_counts(alone, kind, choices)
         assert not alone.metric(GUESSED)
     return SimpleNamespace(flags=flags, cold=cold, scores=scores)
+
+
+def assert_an_image_or_adapter_counts(server, kind, choices):
+    if kind in ("image", "adapter"):
+        without = Kind(KINDS[kind].fields).body(kind, model="m")
+        assert gist(answer(server, without)["choices"]) != choices
 
 
 def scored(server):
@@ -43,9 +51,6 @@ def ask(server, kind, **fields):
     before, whole = server.metric(GUESSED), answer(server, KINDS[kind].body(kind, **fields))
     choices = gist(whole["choices"])
     assert KINDS[kind].shows(*choices)
-    if kind in ("image", "adapter"):
-        without = Kind(KINDS[kind].fields).body(kind, model="m")
-        assert gist(answer(server, without)["choices"]) != choices
     assert kind != "speculated" or server.metric(GUESSED) > before
     return choices, reuse(whole)[0]
 
@@ -127,3 +132,4 @@ class TestTensorParallel:
         (first, _), (second, cached) = (ask(server, kind, cache_salt=kind) for _ in "12")
         assert first == second
         assert cached
+        assert_an_image_or_adapter_counts(server, kind, first)

@@ -67,6 +67,15 @@ def test_keys(keyed, random_model):
         user.launch_model("m", model_path=str(random_model))
 
 
+def test_a_launch_under_a_name_with_a_slash_is_cancelled(keyed, client, random_model):
+    uid = client.launch_model("a/b", model_path=str(random_model), wait_ready=False)
+    with pytest.raises(RuntimeError, match="--admin-key"):
+        RESTfulClient(keyed.url, api_key="user").terminate_model(uid)
+    assert list(keyed.states()) == ["a/b"]
+    client.cancel_launch_model(uid)
+    assert keyed.states() == {}
+
+
 def test_roles_and_adapters(keyed, client, random_model, tmp_path):
     lora = {"lora_name": "tuned", "local_path": str(save_adapter(random_model, tmp_path))}
     uid = client.launch_model(

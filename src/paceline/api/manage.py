@@ -80,3 +80,15 @@ async def stop(name: str, request: Request) -> dict[str, Any]:
     except StartupError as error:
         raise RequestError(str(error), status=500) from error
     return {"id": name, "object": "model", "deleted": True}
+
+
+@router.post("/v1/model-instances/cancel")
+async def cancel_by_query(model_uid: str, request: Request) -> dict[str, Any]:
+    """As Xinference's client asks, for a name with a slash."""
+    return await cancel(model_uid, request)
+
+
+@router.delete("/v1/model-instances")
+async def stop_by_query(model_uid: str, request: Request) -> dict[str, Any]:
+    """As Xinference's client asks, for a name with a slash."""
+    return await stop(model_uid, request)

@@ -58,6 +58,12 @@ async def model(name: str, request: Request) -> dict[str, Any]:
     return _describe(request, catalog.find(name))
 
 
+@router.get("/v1/model-instances")
+async def model_by_query(model_uid: str, request: Request) -> dict[str, Any]:
+    """As Xinference's client asks, for a name with a slash."""
+    return await model(model_uid, request)
+
+
 @router.get("/v1/cluster")
 async def cluster(request: Request) -> dict[str, Any]:
     return {
