@@ -1,5 +1,5 @@
 # Untried: this image has not been built. See docs/hosts.md.
-FROM python:3.11-slim
+FROM python:3.14-slim
 
 # KubeRay's probes call wget, and its jobs need the dashboard in ray[default].
 RUN apt-get update && apt-get install --yes --no-install-recommends wget && rm -r /var/lib/apt/lists

@@ -1,5 +1,5 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
-PYTHON ?= python3
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 SHAPES ?= 8B 1B
 VLLM := 0.32.0
 BIN := .venv/bin
@@ -35,10 +35,8 @@ gpu-check:
 	  tests/test_cuda_*.py; passed=$$?; \
 	  PYTHONPATH=src $(PYTHON) benchmarks/gpu.py $(SHAPES) && exit $$passed
 
-# PyTorch comes first and at the tested version, so that a CPU-only wheel in PIP_FIND_LINKS wins.
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 

@@ -55,7 +55,13 @@ class Node:
             if due <= world.now:
                 self.pulls.remove((due, pull))
                 pull.arrived = list(
-                    map(self._copy, [pull.origin] * len(pull.names), pull.names, pull.blocks)
+                    map(
+                        self._copy,
+                        [pull.origin] * len(pull.names),
+                        pull.names,
+                        pull.blocks,
+                        strict=True,
+                    )
                 )
                 self.intake.finish_pull(pull)
         self.intake.expire()

@@ -287,7 +287,7 @@ def test_sampling_refuses_rows_that_are_no_distribution(both):
 
 
 def mixture_model(table, norm, router, routing, gates, ups, downs, ops):
-    embeddings, gated = ops.matrix([table]), list(map(ops.gated_matrix, gates, ups))
+    embeddings, gated = ops.matrix([table]), list(map(ops.gated_matrix, gates, ups, strict=True))
     outputs = [ops.matrix([down]) for down in downs]
     mixture = Mixture(
         ops.matrix([router]), torch.zeros(len(downs)), routing, gated, outputs, "silu"

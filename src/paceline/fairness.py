@@ -2,17 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 
 class Owned(Protocol):
     tenant: str
 
 
-Work = TypeVar("Work", bound=Owned)
-
-
-def in_turns(waiting: Iterable[Work], running: Iterable[Owned]) -> list[Work]:
+def in_turns[Work: Owned](waiting: Iterable[Work], running: Iterable[Owned]) -> list[Work]:
     """Tenants take turns, those with the least running first. Each keeps its own order."""
     served = Counter(work.tenant for work in running)
     turns = []

@@ -1,7 +1,7 @@
 """The typed messages between processes, and how they are framed."""
 
 import struct
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import msgspec
 
@@ -14,11 +14,11 @@ from paceline.settings import (
 
 FRAME_HEADER = struct.Struct("<I")  # the length of the MessagePack that follows
 
-Finish: TypeAlias = Literal["stop", "length"]
-Mode: TypeAlias = Literal["generate", "edit", "inpaint"]  # from text, an image, or that and a mask
-Name: TypeAlias = tuple[int, bytes]  # of a full block: its layer group and its key
-Place: TypeAlias = tuple[int, int]  # in a pool: a block, and the generation of its content
-Span: TypeAlias = tuple[int, int]  # a start and a stop
+type Finish = Literal["stop", "length"]
+type Mode = Literal["generate", "edit", "inpaint"]  # from text, an image, or that and a mask
+type Name = tuple[int, bytes]  # of a full block: its layer group and its key
+type Place = tuple[int, int]  # in a pool: a block, and the generation of its content
+type Span = tuple[int, int]  # a start and a stop
 
 MAX_CHUNK = 576  # the most prompt tokens in a step, on a CPU
 MAX_ADAPTERS = 1024
@@ -122,7 +122,7 @@ class Embeddings(msgspec.Struct, frozen=True, array_like=True):
     rows: int = 0
     data: bytes = b""  # in the model's dtype
 
-    def last(self, rows: int) -> "Embeddings":
+    def last(self, rows: int) -> Embeddings:
         return Embeddings(
             self.key, rows, self.data[len(self.data) * (self.rows - rows) // self.rows :]
         )
@@ -384,9 +384,9 @@ class Vote(Message):
     gift: bytes = b""  # from rank 0
 
 
-ToReplica: TypeAlias = Load | Notice | Tune | SetAdapter | Fetch | Submit | Cancel | Forget
-FromReplica: TypeAlias = Heartbeat | Notice | Trial | Loading | Failed | Ready | Report
-ToFollower: TypeAlias = Step | SetAdapter | Copy | Forget
+type ToReplica = Load | Notice | Tune | SetAdapter | Fetch | Submit | Cancel | Forget
+type FromReplica = Heartbeat | Notice | Trial | Loading | Failed | Ready | Report
+type ToFollower = Step | SetAdapter | Copy | Forget
 
 _encoder = msgspec.msgpack.Encoder()
 decode_from_replica = msgspec.msgpack.Decoder(FromReplica).decode

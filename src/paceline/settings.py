@@ -1,14 +1,14 @@
 """How a rank is set up: its engine, its place in a replica, its memory and its network."""
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import msgspec
 
-DType: TypeAlias = Literal["auto", "bfloat16", "float16", "float32"]
-Rounding: TypeAlias = Literal["int8", "int4"] | None
-EngineName: TypeAlias = Literal["native", "vllm"]
-Role: TypeAlias = Literal["both", "prefill", "decode"]
-Transport: TypeAlias = Literal["auto", "tcp", "nixl"]
+type DType = Literal["auto", "bfloat16", "float16", "float32"]
+type Rounding = Literal["int8", "int4"] | None
+type EngineName = Literal["native", "vllm"]
+type Role = Literal["both", "prefill", "decode"]
+type Transport = Literal["auto", "tcp", "nixl"]
 
 LOOPBACK = "127.0.0.1"
 

@@ -2,7 +2,7 @@
 
 import json
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -12,8 +12,6 @@ from starlette.types import Scope
 
 from paceline.chat.tool_formats import Json
 from paceline.errors import RequestError
-
-Model = TypeVar("Model", bound=BaseModel)
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
@@ -77,7 +75,7 @@ def handle_errors(app: FastAPI) -> None:
         )
 
 
-def translated(kind: type[Model], fields: Json) -> Model:
+def translated[Model: BaseModel](kind: type[Model], fields: Json) -> Model:
     """Validate a body that was made from another protocol's."""
     try:
         return kind.model_validate(fields)

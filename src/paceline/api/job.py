@@ -2,16 +2,13 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from typing import Generic, TypeVar
 
 from paceline.api.hosting.served import Served
 from paceline.cluster.record import Record
 from paceline.errors import RequestError
 
-Part = TypeVar("Part")
 
-
-class BaseJob(ABC, Generic[Part]):
+class BaseJob[Part](ABC):
     """The records of one request, and the parts of their answers that have not been sent."""
 
     def __init__(self, model: Served, records: list[Record]) -> None:

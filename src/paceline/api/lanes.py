@@ -4,13 +4,11 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
 
 from fastapi import Request
 
 from paceline.cluster.quota import Quota
 
-Result = TypeVar("Result")
 _LARGE_BODY_BYTES = 64 << 10
 
 
@@ -19,7 +17,7 @@ def _lane(tenant: str, kind: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(2, kind)
 
 
-async def off_loop(
+async def off_loop[Result](
     request: Request, quota: Quota, places: int, work: Callable[[], Result], lane: str | None = None
 ) -> Result:
     """Run `work` on a thread, holding `places` in the queue meanwhile."""

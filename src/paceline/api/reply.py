@@ -3,27 +3,26 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from paceline.api.errors import hung_up
-from paceline.api.job import BaseJob, Part
+from paceline.api.job import BaseJob
 from paceline.api.journal import track
 from paceline.chat.tool_formats import Json
 from paceline.errors import RequestError
 
 KEEP_ALIVE_SECONDS = 5.0
-Spelled = TypeVar("Spelled")
 # JSON allows these as they are, but some clients split a stream's lines at them.
 _LINE_BREAKS = {chr(code).encode(): b"\\u%04x" % code for code in (0x85, 0x2028, 0x2029)}
 
 _encode = msgspec.json.Encoder().encode
 
 
-class Format(Protocol[Part]):
+class Format[Part](Protocol):
     """How a protocol spells an answer."""
 
     names_events: bool  # each by its "type". If not, a stream ends with [DONE]
@@ -39,7 +38,7 @@ class Format(Protocol[Part]):
     def failure(self, error: RequestError) -> Json: ...
 
 
-class Reply(Response, Generic[Part]):
+class Reply[Part](Response):
     def __init__(self, job: BaseJob[Part], form: Format[Part], stream: bool) -> None:
         super().__init__()
         self._job, self._form, self._stream = job, form, stream
@@ -104,7 +103,9 @@ class Reply(Response, Generic[Part]):
             await send({"type": "http.response.body", "body": body, "more_body": not ended})
             sent = loop.time()
 
-    async def _spell(self, parts: list[tuple[int, Part]], spell: Callable[[], Spelled]) -> Spelled:
+    async def _spell[Spelled](
+        self, parts: list[tuple[int, Part]], spell: Callable[[], Spelled]
+    ) -> Spelled:
         return await asyncio.to_thread(spell) if self._job.is_slow_to_spell(parts) else spell()
 
     def _chunks(self, choices: list[tuple[int, Part]]) -> bytes:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import aiohttp
 import msgspec
@@ -11,7 +11,7 @@ from aiohttp.http import HttpProcessingError
 
 from paceline.errors import StartupError, one_line
 
-Body: TypeAlias = dict[str, Any]
+type Body = dict[str, Any]
 _LONGEST_LINE, _QUOTED = 1 << 24, 300
 
 

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 from paceline.chat.detokenizer import Detokenizer
 from paceline.chat.markup import Markup
@@ -13,8 +13,8 @@ from paceline.chat.stops import StopFilter
 from paceline.chat.tokenizer import Tokenizer
 from paceline.protocol import Logprobs, Output
 
-Ending: TypeAlias = Literal["stop", "length", "tool_calls"]
-PartKind: TypeAlias = Literal["reasoning", "content", "call"]
+type Ending = Literal["stop", "length", "tool_calls"]
+type PartKind = Literal["reasoning", "content", "call"]
 
 
 class ScoredToken(NamedTuple):

@@ -35,7 +35,7 @@ def as_json(text: str, key: str, root: Json, is_enforced: bool) -> str:
         return to_json(text)
     try:
         value = msgspec.json.decode(spelled)
-    except (msgspec.DecodeError, RecursionError):
+    except msgspec.DecodeError, RecursionError:
         return to_json(text)
     if is_enforced:
         return spelled

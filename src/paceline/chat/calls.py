@@ -4,7 +4,6 @@ import contextlib
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 import msgspec
 
@@ -14,7 +13,6 @@ from paceline.chat.markup import ToolUse, words
 from paceline.chat.pieces import Emit, Trimmer
 from paceline.chat.tool_formats import Pair, to_json
 
-Value = TypeVar("Value")
 _NAME, _KEY = re.compile(r"[\w.:-]*"), re.compile(r"[^<>\n]*")
 
 
@@ -164,7 +162,7 @@ class CallReader:
             self._content = Trimmer(self._say)
 
 
-def _decode(text: str, kind: type[Value]) -> Value:
+def _decode[Value](text: str, kind: type[Value]) -> Value:
     try:
         return msgspec.json.decode(text, type=kind)
     except (msgspec.DecodeError, RecursionError) as error:

@@ -5,13 +5,11 @@ No step goes back, and none depends on where the pieces were cut.
 
 import re
 from collections.abc import Callable, Generator
-from typing import TypeAlias, TypeVar
 
 from paceline.chat.markup import words
 
-Result = TypeVar("Result")
-Step: TypeAlias = Generator[None, None, Result]
-Sink: TypeAlias = Callable[[str], None]
+type Step[Result] = Generator[None, None, Result]
+type Sink = Callable[[str], None]
 
 SPACE = re.compile(r"\s*")
 _IN_STRING = re.compile(r'[^"\\]*')

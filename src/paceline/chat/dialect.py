@@ -3,12 +3,11 @@
 import itertools
 from collections.abc import Callable
 from hashlib import sha256
-from typing import TypeAlias
 
 from paceline.chat.markup import words
 from paceline.chat.tool_formats import FORMATS, PLAIN, Call, Json, ToolFormat, to_json
 
-Render: TypeAlias = Callable[[list[Json], list[Json] | None], str]  # empty if it refuses
+type Render = Callable[[list[Json], list[Json] | None], str]  # empty if it refuses
 
 _TOOL_PROMPT = """You are an expert in using functions. You can call these tools:
 <tools>{tools}</tools>

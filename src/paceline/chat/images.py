@@ -70,7 +70,7 @@ class ImageSide:
         )
 
     def locate(
-        self, prompt: str, pictures: Sequence[Picture], tokens: "array[int]"
+        self, prompt: str, pictures: Sequence[Picture], tokens: array[int]
     ) -> tuple[Image, ...]:
         """`tokens` are those of the spelled prompt. A placeholder that was typed stays a token."""
         places, images = np.flatnonzero(np.asarray(tokens) == self._placeholder), []

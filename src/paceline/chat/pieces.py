@@ -1,11 +1,11 @@
 """What a parser gives out."""
 
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import Literal
 
 # A "call" is a tool's name, and the "arguments" that follow it join to a JSON object.
-Kind: TypeAlias = Literal["reasoning", "content", "call", "arguments"]
-Emit: TypeAlias = Callable[[Kind, str], None]
+type Kind = Literal["reasoning", "content", "call", "arguments"]
+type Emit = Callable[[Kind, str], None]
 
 
 class Trimmer:

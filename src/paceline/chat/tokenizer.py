@@ -68,7 +68,7 @@ class Tokenizer:
         self.drops_first_space = decode(["▁a"]) == "a"
         self._bytes: dict[int, bytes] = {}
 
-    def encode(self, text: str, add_special_tokens: bool) -> "array[int]":
+    def encode(self, text: str, add_special_tokens: bool) -> array[int]:
         # Of the library's calls, only those for batches release the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return array("i", encoding.ids)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar, get_args, get_origin
+from typing import Annotated, Any, TypeAliasType, get_args, get_origin
 
 import typer
 from pydantic import BaseModel, ValidationError
@@ -10,11 +10,8 @@ from pydantic import BaseModel, ValidationError
 from paceline.api.hosting.spec import Flag, ModelSpec
 from paceline.cli.values import option
 
-Command = TypeVar("Command", bound=Callable[..., None])
-Fields = TypeVar("Fields", bound=BaseModel)
 
-
-def with_flags(kind: type[BaseModel]) -> Callable[[Command], Command]:
+def with_flags[Command: Callable[..., None]](kind: type[BaseModel]) -> Callable[[Command], Command]:
     """The command gets them as its keyword arguments."""
 
     def add(command: Command) -> Command:
@@ -38,7 +35,7 @@ def with_flags(kind: type[BaseModel]) -> Callable[[Command], Command]:
     return add
 
 
-def read_flags(kind: type[Fields], flags: dict[str, Any]) -> Fields:
+def read_flags[Fields: BaseModel](kind: type[Fields], flags: dict[str, Any]) -> Fields:
     try:
         return kind.model_validate(flags)
     except ValidationError as error:
@@ -67,6 +64,8 @@ def _spelled(name: str) -> str:
 
 def _plain(annotation: Any) -> Any:
     """Without the None and the checks, which are the body's business."""
+    if isinstance(annotation, TypeAliasType):
+        return _plain(annotation.__value__)
     parts = get_args(annotation)
     return (
         _plain(parts[0])

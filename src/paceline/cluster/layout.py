@@ -1,12 +1,11 @@
 """How a model's replicas are laid out."""
 
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from paceline.cluster.router import Routing
 from paceline.settings import DiskOptions, Role, Shape, Transport
 
-Duty: TypeAlias = tuple[Role, Shape]  # of one replica
+type Duty = tuple[Role, Shape]  # of one replica
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ class Member:
     blocks: int  # in its pool
     send: Callable[[Message], None]
     host: str = LOOPBACK
-    attempts: dict[int, "Attempt"] = field(default_factory=dict)
+    attempts: dict[int, Attempt] = field(default_factory=dict)
     queued_tokens: int = 0  # of prompts, still to be computed here
     promised_blocks: int = 0  # a guess at what its answers need
     trial: int | None = None  # the attempt that it is working on alone

@@ -29,7 +29,7 @@ class Rank:
             while True:
                 (size,) = FRAME_HEADER.unpack(await self._reader.readexactly(FRAME_HEADER.size))
                 yield decode_from_replica(await self._reader.readexactly(size))
-        except (asyncio.IncompleteReadError, OSError):
+        except asyncio.IncompleteReadError, OSError:
             pass
         finally:
             self._writer.transport.abort()

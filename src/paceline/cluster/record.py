@@ -16,7 +16,7 @@ _STRIKES_BEFORE_TRIAL = 2
 class Listener(Protocol):
     def on_placed(self) -> None: ...
 
-    def on_output(self, record: "Record", output: Output) -> None: ...
+    def on_output(self, record: Record, output: Output) -> None: ...
 
     def abort(self, error: RequestError) -> None: ...
 
@@ -27,14 +27,14 @@ class TokenChain:
     def __init__(
         self,
         root: bytes,
-        tokens: "array[int]",
+        tokens: array[int],
         images: tuple[Image, ...] = (),
         keys: list[bytes] | None = None,
     ) -> None:
         self.root, self.tokens, self.images, self.keys = root, tokens, images, keys or []
         extend_keys(self.keys, root, tokens, images)
 
-    def followed_by(self, tokens: "array[int]") -> "TokenChain":
+    def followed_by(self, tokens: array[int]) -> TokenChain:
         if not tokens:
             return self
         return TokenChain(self.root, self.tokens + tokens, self.images, self.keys.copy())
@@ -48,7 +48,7 @@ class Record:
     tenant: str
     listener: Listener
     adapter: Adapter | None = None
-    output: "array[int]" = field(default_factory=lambda: array("i"))
+    output: array[int] = field(default_factory=lambda: array("i"))
     replica: str | None = None  # where the answer began
     found_tokens: int | None = None  # that others had or were computing when it was first placed
     cached_tokens: int = 0

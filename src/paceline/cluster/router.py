@@ -3,14 +3,14 @@
 import itertools
 import random
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from paceline.cluster.directory import Directory
 from paceline.cluster.member import Member
 from paceline.kv.keys import BLOCK_TOKENS
 from paceline.protocol import Name
 
-Routing: TypeAlias = Literal["cache", "round-robin"]
+type Routing = Literal["cache", "round-robin"]
 
 _PULL_COST = BLOCK_TOKENS / 16  # of a block: the copy, and the room for a second one
 _STREAM_COST = 64  # a request that is already there takes a row of each of our steps

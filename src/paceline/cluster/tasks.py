@@ -3,12 +3,10 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
+from typing import Any
 
 
-async def run_together(*coroutines: Coroutine[Any, Any, Result]) -> list[Result]:
+async def run_together[Result](*coroutines: Coroutine[Any, Any, Result]) -> list[Result]:
     """The first error cancels the others, and is raised as itself."""
     try:
         async with asyncio.TaskGroup() as group:

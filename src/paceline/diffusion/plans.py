@@ -1,6 +1,6 @@
 """Divides a transformer's blocks among ranks, by a plan for each family."""
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -10,8 +10,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from paceline.diffusion.collectives import Collectives
 
 # By outputs; by inputs, and then summed; by outputs, and then joined; by inputs in two runs.
-Split: TypeAlias = Literal["columns", "rows", "joined", "two runs"]
-Plan: TypeAlias = dict[str, Split]
+type Split = Literal["columns", "rows", "joined", "two runs"]
+type Plan = dict[str, Split]
 
 
 def _attention(name: str) -> Plan:

@@ -1,7 +1,7 @@
 """Encodes each prompt once, on rank 0, which alone holds the text encoders."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from paceline.diffusion.lockstep import Lockstep
 
-Encoded: TypeAlias = tuple[torch.Tensor | None, ...]
+type Encoded = tuple[torch.Tensor | None, ...]
 
 _CAPACITY_BYTES = 256 << 20
 _PLAIN = (str, int, float, torch.device, torch.dtype, type(None))

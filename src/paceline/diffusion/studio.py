@@ -61,7 +61,7 @@ class Studio:
             with torch.no_grad(), self._products:
                 result = self._call(batch)
             outputs = [] if self._lockstep.rank else _outputs(batch, result)
-        except (AbandonedError, ConnectionError):
+        except AbandonedError, ConnectionError:
             raise
         except Exception as error:
             self._lockstep.object(f"{type(error).__name__}: {one_line(error)}")

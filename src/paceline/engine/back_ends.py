@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, BinaryIO, TypeAlias
+from typing import Any, BinaryIO
 
 import torch
 
@@ -94,4 +94,4 @@ class DeviceBackEnd:
         """Its weights are its own."""
 
 
-BackEnd: TypeAlias = CpuBackEnd | DeviceBackEnd
+type BackEnd = CpuBackEnd | DeviceBackEnd

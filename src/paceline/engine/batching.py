@@ -66,7 +66,7 @@ def _by_row(values: list[int], counts: list[int]) -> NDArray[np.int32]:
     return np.array(values, np.int32).repeat(counts)
 
 
-def _add_images(step: Step, ordered: list[Sequence], span_starts: "array[int]") -> None:
+def _add_images(step: Step, ordered: list[Sequence], span_starts: array[int]) -> None:
     tokens, positions = (np.frombuffer(step.arrays[it], np.int32) for it in ("tokens", "positions"))
     tokens, ends, turns = tokens.copy(), positions + 1, positions[:, None].repeat(3, axis=1)
     embeddings, given = [], 0

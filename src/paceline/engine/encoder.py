@@ -24,7 +24,7 @@ class _UnwantedError(Exception):
 
 
 class _Job:
-    def __init__(self, tower: "Tower", sight: Sight, wake: Callable[[], object]) -> None:
+    def __init__(self, tower: Tower, sight: Sight, wake: Callable[[], object]) -> None:
         self._tower, self._sight, self._wake = tower, sight, wake
         self._go, self._paused = threading.Semaphore(0), threading.Semaphore(0)
         self._deadline = 0.0
@@ -71,7 +71,7 @@ class _Job:
 class ImageEncoder:
     """The image that has waited longest takes turns with the smallest."""
 
-    def __init__(self, tower: "Tower | None") -> None:
+    def __init__(self, tower: Tower | None) -> None:
         self._tower = tower
         self._queue: dict[Sight, _Job | None] = {}
         self._slices = 0

@@ -3,7 +3,6 @@
 from array import array
 from collections import deque
 from itertools import islice
-from typing import TypeAlias
 
 from paceline.engine.sequence import Sequence
 from paceline.engine.speculation import MAX_GUESSES
@@ -13,7 +12,7 @@ from paceline.kv.keys import BLOCK_TOKENS, blocks_for
 from paceline.kv.pool import BlockPool
 from paceline.protocol import MAX_CHUNK, Name
 
-Plan: TypeAlias = dict[Sequence, int]  # how many tokens of each
+type Plan = dict[Sequence, int]  # how many tokens of each
 
 _MAX_OVERTAKES = 32  # after so many, a sequence that waits for blocks holds up the queue
 _MAX_MISFITS = 16  # looked at in a step

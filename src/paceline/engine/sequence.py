@@ -17,7 +17,7 @@ class Sequence:
     """It has known tokens and computed tokens, and each step narrows the gap."""
 
     def __init__(
-        self, request: Submit, guide: "Future[Guide] | None" = None, sights: Sights | None = None
+        self, request: Submit, guide: Future[Guide] | None = None, sights: Sights | None = None
     ) -> None:
         self._guide, self._images = guide, request.images
         self.image_runs = sights.runs_of(request) if sights else []
@@ -48,7 +48,7 @@ class Sequence:
         return not self._guide or self._guide.done()
 
     @property
-    def guide(self) -> "Guide | None":
+    def guide(self) -> Guide | None:
         return self._guide.result() if self._guide else None
 
     @property

@@ -23,7 +23,7 @@ class Guesser:
         self._trials = [float(_PRIOR_WEIGHT)] * (_LONGEST_MATCH + 1)
         self._hits = [_PRIOR_WEIGHT * it / (it + 4) for it in range(_LONGEST_MATCH + 1)]
 
-    def guesses(self, tokens: "array[int]", least_chance: float) -> Iterator[int]:
+    def guesses(self, tokens: array[int], least_chance: float) -> Iterator[int]:
         """While the chance that all so far are right is that high."""
         self._catch_up(tokens)
         chance, period = 1.0, len(tokens) - self._source
@@ -33,7 +33,7 @@ class Guesser:
                 return
             yield tokens[self._source + ahead % period]
 
-    def _catch_up(self, tokens: "array[int]") -> None:
+    def _catch_up(self, tokens: array[int]) -> None:
         for position in range(self._seen, len(tokens) if self._match else 0):
             match, is_hit = (
                 min(self._match, _LONGEST_MATCH),
@@ -49,7 +49,7 @@ class Guesser:
             self._source, self._match = _latest_match(tokens)
 
 
-def _latest_match(tokens: "array[int]") -> tuple[int, int]:
+def _latest_match(tokens: array[int]) -> tuple[int, int]:
     """The position after an earlier place that is like the text's end, and for how many tokens."""
     text, size = tokens.tobytes(), tokens.itemsize
     for length in _SOUGHT:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 import torch
 
-from paceline.kernels.ops import Batch, Forward, Ops
+from paceline.kernels.ops import Batch, Forward, Int32s, Ops
 from paceline.kv.store import Store
 from paceline.models.model import Model
 from paceline.protocol import SetAdapter, Step
@@ -37,7 +37,7 @@ class Stage:
         store: Store,
         model: Model,
         relay: Relay | None,
-        tower: "Tower | None",
+        tower: Tower | None,
     ) -> None:
         self.ops, self.store, self.tower = ops, store, tower
         self._forward, self._width, self._relay = forward, model.architecture.hidden, relay
@@ -55,7 +55,9 @@ class Stage:
 
     def expect(self, step: Step) -> None:
         """One thread may call this while another runs the steps before."""
-        arrays = {name: np.frombuffer(data, np.int32) for name, data in step.arrays.items()}
+        arrays: dict[str, Int32s] = {
+            name: np.frombuffer(data, np.int32) for name, data in step.arrays.items()
+        }
         arrays["block_tables"] = arrays["block_tables"].reshape(len(self.store.part.slots), -1)
         embeddings = None
         if step.embeddings:

@@ -7,7 +7,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from paceline.errors import StartupError, one_line
 from paceline.host import available_memory
 
-Work: TypeAlias = Callable[[], torch.Tensor]
+type Work = Callable[[], torch.Tensor]
 _AMPERE = (8, 0)
 
 

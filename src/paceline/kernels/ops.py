@@ -9,7 +9,7 @@ Under tensor parallelism each rank of a stage makes the same calls on its own sh
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 from paceline.expert_routing import ExpertRouting
 from paceline.memory import SharedMemory
 
-Activations: TypeAlias = Any  # [rows, width], in the back end's own form
-Matrix: TypeAlias = Any  # a linear layer's weights, in the back end's own form
-Activation: TypeAlias = Literal["silu", "gelu_tanh", "gelu", "quick_gelu"]
-Int32s: TypeAlias = NDArray[np.int32]
+type Activations = Any  # [rows, width], in the back end's own form
+type Matrix = Any  # a linear layer's weights, in the back end's own form
+type Activation = Literal["silu", "gelu_tanh", "gelu", "quick_gelu"]
+type Int32s = NDArray[np.int32]
 
 
 class Rows(Protocol):
@@ -178,8 +178,8 @@ class Mixture:
     activation: Activation
 
 
-Forward: TypeAlias = Callable[[Batch], torch.Tensor]
-Function: TypeAlias = Callable[[torch.Tensor, Batch | None], torch.Tensor]
+type Forward = Callable[[Batch], torch.Tensor]
+type Function = Callable[[torch.Tensor, Batch | None], torch.Tensor]
 
 
 class Ops(Protocol):

@@ -5,12 +5,11 @@ Groups have the same number of layers, so one pool of equal blocks serves them a
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 from paceline.kv.keys import BLOCK_TOKENS, blocks_for
 from paceline.protocol import Name, Part
 
-Window: TypeAlias = int | None
+type Window = int | None
 
 
 class LayerGroups:

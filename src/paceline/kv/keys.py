@@ -22,7 +22,7 @@ def chain_root(fingerprint: bytes, tenant: str, salt: str | None, adapter: bytes
 
 
 def extend_keys(
-    keys: list[bytes], root: bytes, tokens: "array[int]", images: Sequence[Image] = ()
+    keys: list[bytes], root: bytes, tokens: array[int], images: Sequence[Image] = ()
 ) -> None:
     """Append the keys of the full blocks that `keys` lacks."""
     key = keys[-1] if keys else root

@@ -28,7 +28,7 @@ class HolderLink:
             channel.send(wire.Find(names))
             return channel.receive().places
 
-    def read(self, moves: list[Move]) -> Generator[bool, None, None]:
+    def read(self, moves: list[Move]) -> Generator[bool]:
         """Copy what both hold of each block, and yield whether it arrived undamaged."""
         assert self._store
         part = overlap(self.holding.part, self._store.part)

@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +15,8 @@ from paceline.protocol import Move, Name, Part, Place, Span
 if TYPE_CHECKING:
     from paceline.kv.nixl_port import NixlPort
 
-Bytes: TypeAlias = NDArray[np.uint8]
-Locate: TypeAlias = Callable[[Name], Place | None]  # as `BlockPool.locate`
+type Bytes = NDArray[np.uint8]
+type Locate = Callable[[Name], Place | None]  # as `BlockPool.locate`
 
 _PAGE = 4096
 
@@ -41,7 +41,7 @@ class Window(Protocol):
 class Store(ABC):
     """The blocks, and one spare that kernels may read into."""
 
-    nixl: "NixlPort | None" = None
+    nixl: NixlPort | None = None
     gpu: int | None = None
 
     def __init__(self, memory: Any, address: int, blocks: int, part: Part) -> None:
@@ -167,7 +167,7 @@ def stride_of(part: Part) -> int:
 
 
 def overlap(one: Part, other: Part) -> Part:
-    slots = tuple(map(_common, one.slots, other.slots))
+    slots = tuple(map(_common, one.slots, other.slots, strict=True))
     return Part(slots, _common(one.heads, other.heads), one.head_bytes)
 
 

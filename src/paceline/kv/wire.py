@@ -1,7 +1,6 @@
 """What a holder of blocks is asked, and what it answers."""
 
 import struct
-from typing import TypeAlias
 
 from xxhash import xxh3_64_intdigest
 
@@ -44,8 +43,8 @@ class NixlCard(Message):
     gpu: int | None = None
 
 
-Request: TypeAlias = Find | Read | AskForNixl
-Answer: TypeAlias = Found | NixlCard
+type Request = Find | Read | AskForNixl
+type Answer = Found | NixlCard
 
 
 def checksum(move: Move, data: Bytes) -> bytes:

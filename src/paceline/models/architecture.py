@@ -1,13 +1,13 @@
 """All that the native decoder needs to know about a model, whatever its family."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 from paceline.errors import StartupError
 from paceline.expert_routing import ExpertRouting
 from paceline.kv.groups import Window
 
-Config: TypeAlias = Any  # a `transformers` configuration
+type Config = Any  # a `transformers` configuration
 
 _ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
     "silu": "silu",

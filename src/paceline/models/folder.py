@@ -6,14 +6,14 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from paceline.errors import StartupError, explained, one_line
 from paceline.kv.keys import digest
 from paceline.models.families import FAMILIES
 from paceline.models.vision.families import VISION_FAMILIES
 
-KnownSettings: TypeAlias = Mapping[str, list[object] | None]  # each one's values, or None for any
+type KnownSettings = Mapping[str, list[object] | None]  # each one's values, or None for any
 
 VOCABULARIES = {"tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model"}
 MODEL_FILES = ("config.json", "model.safetensors.index.json", "[!.]*.safetensors", "*.py")

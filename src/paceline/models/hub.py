@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
@@ -26,7 +26,7 @@ from paceline.models.pipeline_folder import (
 from paceline.models.pooling import read_pooling
 from paceline.models.quantization import read_quantization
 
-OnBytes: TypeAlias = Callable[[int, int], None]  # those done, and all
+type OnBytes = Callable[[int, int], None]  # those done, and all
 
 STREAMED = 1e-9  # as the share of the weights that is held: they only pass through
 _COMPONENT_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.py")
@@ -103,7 +103,7 @@ def _snapshot(name: str, revision: str | None, patterns: list[str]) -> Path:
     with disable_progress_bars():
         try:
             return Path(fetch())
-        except (errors.LocalEntryNotFoundError, errors.GatedRepoError):  # so try the cache alone
+        except errors.LocalEntryNotFoundError, errors.GatedRepoError:  # so try the cache alone
             with suppress(errors.LocalEntryNotFoundError):
                 return Path(fetch(ignore_patterns=_SELDOM_NEEDED, local_files_only=True))
             raise

@@ -37,5 +37,5 @@ class Model(ABC):
     ) -> Forward:
         """In the last stage it gives logits or, with a pooler, the rows for that."""
 
-    def tower(self, ops: Ops) -> "Tower | None":
+    def tower(self, ops: Ops) -> Tower | None:
         return None

@@ -59,7 +59,7 @@ class NativeModel(Model):
         self.sites = None if self.pooler else load.sites
         return ops.capture(decoder.forward)
 
-    def tower(self, ops: Ops) -> "Tower | None":
+    def tower(self, ops: Ops) -> Tower | None:
         if not self._has_tower:
             return None
         from paceline.models.vision.tower import Tower  # whose libraries take seconds to load

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias
 
 import torch
 from safetensors.torch import load_file
@@ -14,7 +13,7 @@ from paceline.errors import explained
 from paceline.models.pooling import Mode, Pooling
 from paceline.models.weights import Weights
 
-Layer: TypeAlias = Callable[[Tensor], Tensor]
+type Layer = Callable[[Tensor], Tensor]
 
 
 def _weighted_mean(rows: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import TypeAlias
 
 import torch
 
@@ -11,7 +10,7 @@ from paceline.kernels.ops import Codes, Coding
 from paceline.models.quantization import Quantization
 from paceline.models.stored import StoredTensor
 
-Find: TypeAlias = Callable[[str], StoredTensor | None]  # one of the layer's tensors
+type Find = Callable[[str], StoredTensor | None]  # one of the layer's tensors
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's eight outputs is
 
 
@@ -94,7 +93,7 @@ class Fp8:
         return Codes(self._weights.take(rows), scales, torch.zeros_like(scales, dtype=torch.int32))
 
 
-Quantized: TypeAlias = Integers | Fp8
+type Quantized = Integers | Fp8
 
 
 def find_quantized(settings: Quantization, find: Find) -> Quantized | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, Self, TypeAlias, TypeVar
+from typing import Self
 
 import torch
 
@@ -11,11 +11,9 @@ from paceline.models.quantized import Quantized
 from paceline.models.rounding import Rounded
 from paceline.models.stored import StoredTensor
 
-Source = TypeVar("Source")
-
 
 @dataclass(frozen=True)
-class _Selection(Generic[Source]):
+class _Selection[Source]:
     name: str
     source: Source
     rows: torch.Tensor
@@ -60,7 +58,7 @@ class QuantizedSelection(_Selection[Quantized | Rounded]):
         return slice(self.columns.start, self.columns.stop)
 
 
-Selection: TypeAlias = PlainSelection | QuantizedSelection
+type Selection = PlainSelection | QuantizedSelection
 
 
 def select(name: str, source: StoredTensor | Quantized | Rounded) -> Selection:

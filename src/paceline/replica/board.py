@@ -1,13 +1,9 @@
 """Where a replica's starting ranks find each other. It needs no socket but the gateway's."""
 
-from typing import TypeVar
-
 import msgspec
 
 from paceline.protocol import Notice
 from paceline.replica.link import GatewayLink
-
-Value = TypeVar("Value")
 
 
 class Board:
@@ -26,7 +22,7 @@ class Board:
             self._posted[notice.key] = notice.value
         return self._posted[key]
 
-    def gather(self, topic: str, value: Value) -> list[Value]:
+    def gather[Value](self, topic: str, value: Value) -> list[Value]:
         """Every rank's value, once all have given theirs."""
         self.post(f"{topic} {self._rank}", msgspec.msgpack.encode(value))
         return [

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import NoReturn, TypeAlias
+from typing import NoReturn
 
 from paceline.channel import Channel
 from paceline.engine.stage import Stage
@@ -15,7 +15,7 @@ from paceline.protocol import Copied, Copy, Forget, SetAdapter, Step, ToFollower
 from paceline.replica.copier import Copier
 from paceline.replica.worker import IDLE_SECONDS
 
-Work: TypeAlias = Callable[[], object]
+type Work = Callable[[], object]
 
 
 class Follower:

@@ -5,7 +5,7 @@ Whatever goes wrong with a pull, the request goes on to the scheduler, and compu
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 from paceline.engine.sequence import Sequence
 from paceline.kv.groups import Window, names_needed, resume_point
@@ -16,7 +16,7 @@ from paceline.protocol import Fetch, Name, Output, Peer
 LEASE_SECONDS = 10.0
 _PULLING_SHARE, _LEASED_SHARE = 0.5, 0.25  # of the pool, at most
 
-Origin: TypeAlias = Peer | None  # None is the disk
+type Origin = Peer | None  # None is the disk
 
 
 @dataclass(eq=False)

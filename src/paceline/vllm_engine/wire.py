@@ -1,7 +1,5 @@
 """What the connector, in vLLM's processes, and the replica's own process tell each other."""
 
-from typing import TypeAlias
-
 import msgspec
 
 from paceline.protocol import Address, Holding, Image, Message, Name, Peer
@@ -53,4 +51,4 @@ class Missed(Message):
     blocks: int
 
 
-FromConnector: TypeAlias = Hello | Beat | Saved | Missed
+type FromConnector = Hello | Beat | Saved | Missed

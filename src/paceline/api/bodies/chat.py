@@ -102,7 +102,7 @@ class FunctionCall(Body):
             return self.arguments
         try:
             return msgspec.json.decode(self.arguments.strip() or "{}", type=dict)
-        except (msgspec.DecodeError, RecursionError):  # as after a call that was cut short
+        except msgspec.DecodeError, RecursionError:  # as after a call that was cut short
             return {"arguments": self.arguments}
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
@@ -32,7 +32,7 @@ from paceline.models.pipeline_folder import is_pipeline
 from paceline.vllm_engine.support import require_supported_vllm, with_room_for
 
 log = logging.getLogger("paceline")
-State: TypeAlias = Literal["starting", "downloading", "loading", "ready", "stopping", "failed"]
+type State = Literal["starting", "downloading", "loading", "ready", "stopping", "failed"]
 
 
 @dataclass(frozen=True)

@@ -70,13 +70,13 @@ class ServedModel(Served):
 
     def unlimited_tokens(
         self, prompt: str, files: Sequence[ImageFile], root: bytes, add_special_tokens: bool
-    ) -> "array[int]":
+    ) -> array[int]:
         """Those of `chat_chain`, even if the context has no room for them."""
         if self.images and files:
             prompt = self.images.spell(prompt, list(self.images.examine(files, root)))
         return self.encode(prompt, add_special_tokens, "messages")
 
-    def encode(self, text: str, add_special_tokens: bool, param: str) -> "array[int]":
+    def encode(self, text: str, add_special_tokens: bool, param: str) -> array[int]:
         self.check_text(text, param)
         return self.tokenizer.encode(text, add_special_tokens)
 
@@ -93,7 +93,7 @@ class ServedModel(Served):
 
     def prompt_tokens(
         self, prompt: str | Sequence[int], add_special_tokens: bool, param: str
-    ) -> "array[int]":
+    ) -> array[int]:
         """This can take seconds, so it belongs on a thread."""
         if isinstance(prompt, str):
             if (fewest := len(prompt) // self.tokenizer.longest_token) > self.context:

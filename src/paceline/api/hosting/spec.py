@@ -46,7 +46,7 @@ class Flag:
 def _size(value: object) -> int:
     try:
         size = int(TypeAdapter(ByteSize).validate_python(value))
-    except (ValidationError, OverflowError):
+    except ValidationError, OverflowError:
         size = 0
     if not 0 < size < 2**63:
         raise ValueError(f"{value!r} is not a size such as 512MiB or 2GiB")

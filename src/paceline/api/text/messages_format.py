@@ -90,6 +90,6 @@ def _spell(block: Part) -> Json:
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     try:
         arguments = msgspec.json.decode(block.text)
-    except (msgspec.DecodeError, RecursionError):  # it has only begun, or was cut short
+    except msgspec.DecodeError, RecursionError:  # it has only begun, or was cut short
         arguments = {}
     return {"type": "tool_use", "id": block.id, "name": block.name, "input": arguments}

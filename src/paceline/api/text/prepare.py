@@ -63,10 +63,10 @@ async def chat_tokens(
     messages: list[ChatMessage],
     options: TemplateOptions,
     add_special_tokens: bool,
-) -> "array[int]":
+) -> array[int]:
     files, root = await image_files(request, model, messages), model.root(request.scope["tenant"])
 
-    def encode() -> "array[int]":
+    def encode() -> array[int]:
         return model.unlimited_tokens(
             model.render(messages, options), files, root, add_special_tokens
         )

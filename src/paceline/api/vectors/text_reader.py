@@ -1,7 +1,6 @@
 """Makes an embedding or reranking request's texts ready to submit, within its limits."""
 
 from collections.abc import Sequence
-from typing import TypeAlias
 
 from msgspec.structs import replace
 from pydantic import Field
@@ -14,7 +13,7 @@ from paceline.cluster.record import TokenChain
 from paceline.errors import RequestError
 from paceline.protocol import Sampling
 
-Text: TypeAlias = tuple[TokenChain, Sampling]
+type Text = tuple[TokenChain, Sampling]
 
 
 class VectorRequest(Body):

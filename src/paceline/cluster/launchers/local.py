@@ -62,7 +62,7 @@ class LocalLauncher:
         for shape in set(shapes.values()) - set(self._weights):
             self._weights[shape] = [anonymous_file("weights") for _ in range(shape.ranks)]
 
-    def crew(self, replica: int) -> "_Crew":
+    def crew(self, replica: int) -> _Crew:
         shape = self._shapes[replica]
         return _Crew(
             self._layout.launched(shape), self._weights[shape], lambda: self._budgets[replica]

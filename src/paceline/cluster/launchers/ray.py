@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 from ray._private.state import available_resources_per_node
@@ -32,7 +32,6 @@ from paceline.settings import Budget, Network, Shape
 from paceline.sockets import connect
 
 log = logging.getLogger("paceline")
-Result = TypeVar("Result")
 
 _JOIN_SECONDS = 20
 _ROOM_SECONDS = 10  # for hosts that are still joining, and CPUs that are being given back
@@ -112,7 +111,7 @@ class RayLauncher:
         """The CPUs that each GPU goes with, or 0 if ranks take none."""
         return self.threads * (self.device == "cuda")
 
-    def crew(self, replica: int) -> "_Crew":
+    def crew(self, replica: int) -> _Crew:
         return _Crew(self, replica)
 
     async def reserve(self, replica: int) -> list[_Berth]:
@@ -131,7 +130,7 @@ class RayLauncher:
                         await asyncio.to_thread(_hosts, self.gpu_cpus), missing, crowding
                     ):
                         berths += await self._take(hosts[0], missing[0])
-        except (StartupError, asyncio.CancelledError):
+        except StartupError, asyncio.CancelledError:
             for berth in berths:
                 self.release(berth, berth.group.ready())
             raise
@@ -153,7 +152,7 @@ class RayLauncher:
     def suspect(self, host: Host) -> None:
         self._suspects[host.id] = time.monotonic()
 
-    async def answer(
+    async def answer[Result](
         self, call: Awaitable[Result], host: Host, seconds: float | None = _ANSWER_SECONDS
     ) -> Result:
         try:

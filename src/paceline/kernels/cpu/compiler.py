@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 from llvmlite import ir
@@ -24,8 +24,6 @@ from numba.extending import NativeValue, lower_builtin, models, register_model, 
 
 from paceline.host import cache_folder
 from paceline.kernels.cpu.target import SOURCE_DIGEST
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 INT32, INT64, FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _SCALARS = {"int": types.int64, "float": types.float32, "bool": types.boolean, "None": types.none}
@@ -78,17 +76,17 @@ def _unbox_address(value_type: ValueType, python_object: Any, context: Any) -> N
     return NativeValue(address)
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function that only other kernels call."""
     return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
-def inlined(function: Function) -> Function:
+def inlined[Function: Callable[..., Any]](function: Function) -> Function:
     """As `kernel`, for one with a single caller: Numba compiles all callees again at each level."""
     return cast(Function, numba.njit(inline="always", **_OPTIONS)(function))
 
 
-def entry_point(function: Function) -> Function:
+def entry_point[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function that Python calls, and keep the result on disk."""
     # Numba would not notice a change in the files that the function calls into.
     folder = cache_folder() / "kernels" / SOURCE_DIGEST
@@ -105,12 +103,12 @@ def _has_room(folder: Path) -> bool:
     return os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > _CACHE_BYTES
 
 
-def primitive(function: Function) -> Function:
+def primitive[Function: Callable[..., Any]](function: Function) -> Function:
     _register(function, function, None)
     return function
 
 
-def out_of_line(body: Function) -> Function:
+def out_of_line[Function: Callable[..., Any]](body: Function) -> Function:
     """Emit a primitive that returns nothing as a function of its own, which is never inlined."""
 
     @functools.wraps(body)
@@ -186,7 +184,7 @@ def _register(key: Callable[..., Any], body: Callable[..., Any], owner: type[Val
 
     class Typer(AbstractTemplate):
         def generic(self, given: tuple[types.Type, ...], keywords: Any) -> Any:
-            arguments = list(map(accepted, wanted, given))
+            arguments = list(map(accepted, wanted, given, strict=False))
             if len(given) != len(wanted) or None in arguments:
                 return None
             if result == "Self":

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,8 +18,8 @@ from paceline.kernels.cpu.threads import Program
 from paceline.kernels.ops import Activation, Mixture
 from paceline.protocol import MAX_ADAPTER_RANK
 
-Take: TypeAlias = Callable[[type[Floats], int, int, int], Buffer]  # as `BufferPool.take`
-Arguments: TypeAlias = NDArray[np.int64]
+type Take = Callable[[type[Floats], int, int, int], Buffer]  # as `BufferPool.take`
+type Arguments = NDArray[np.int64]
 _MAX_RANK = 3 * MAX_ADAPTER_RANK  # queries, keys and values are one matrix
 _ACTIVATIONS = {
     "silu": linear.SILU,

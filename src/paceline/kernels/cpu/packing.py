@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from paceline.kernels.ops import QuantizedRows, Rows, WeightSpace
 from paceline.memory import round_up
 
 # Each side has an equal share of every panel, and is some weights laid end to end.
-Sides: TypeAlias = Sequence[Sequence[Rows]]
+type Sides = Sequence[Sequence[Rows]]
 _ALIGNMENT = 256
 _SLICE_BYTES = 1 << 20  # read and packed at a time, so that loading needs no second copy
 

@@ -1,7 +1,7 @@
 """Records: NamedTuples that Python lays out in memory and kernels read back, 8 bytes a field."""
 
 import struct
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from llvmlite import ir
@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 
 from paceline.kernels.cpu.compiler import ValueType
 from paceline.kernels.cpu.pointer import I64, Floats, operand_of
-
-Record = TypeVar("Record")
 
 
 class Stored(Floats):
@@ -31,7 +29,7 @@ def lay_out(record: type, **fields: float) -> NDArray[np.int64]:
     return np.frombuffer(bytearray(struct.pack(codes, *record(**fields))), np.int64)
 
 
-def read(record: type[Record], address: I64, stored: Floats) -> Record:
+def read[Record](record: type[Record], address: I64, stored: Floats) -> Record:
     """Load a record in a kernel. Only the type of `stored` is used."""
     raise TypeError("only kernels read records")
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -25,7 +25,7 @@ class AttentionCall(NamedTuple):
     cap: float | None
 
 
-Attend: TypeAlias = Callable[[int, AttentionCall], torch.Tensor]  # of a layer, to [rows, width]
+type Attend = Callable[[int, AttentionCall], torch.Tensor]  # of a layer, to [rows, width]
 
 
 class _StageEndError(Exception):

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 from paceline.models.architecture import Config
 
-Inputs: TypeAlias = Mapping[str, Any]  # what its image processor makes of one image
+type Inputs = Mapping[str, Any]  # what its image processor makes of one image
 
 
 @dataclass(frozen=True)
