@@ -13,6 +13,7 @@ HUGE_PAGE = 2 << 20
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
 _MADV_COLLAPSE = 25
+_MFD_CLOEXEC = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -37,7 +38,14 @@ def private_bytes(size: int) -> NDArray[np.uint8]:
 
 def anonymous_file(name: str) -> BinaryIO:
     """Memory with no path, which is freed with the last process that has it open or mapped."""
-    return os.fdopen(os.memfd_create(f"paceline-{name}"), "r+b", 0)
+    # conda's Python has no os.memfd_create.
+    if (descriptor := _libc.memfd_create(f"paceline-{name}".encode(), _MFD_CLOEXEC)) < 0:
+        raise _last_error()
+    return os.fdopen(descriptor, "r+b", 0)
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 class SharedMemory:
@@ -53,7 +61,7 @@ class SharedMemory:
         access = mmap.PROT_READ | (mmap.PROT_WRITE if file.writable() else 0)
         flags = mmap.MAP_SHARED | _MAP_FIXED
         if _libc.mmap(self.address, size, access, flags, file.fileno(), 0) != self.address:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+            raise _last_error()
         self.committed = 0
 
     def commit(self, size: int) -> None:
