@@ -25,7 +25,9 @@ _FREE = {"max_tokens": 60, "ignore_eos": True}
 
 def save(folder):
     """Return the model, and the flags to serve it with. It has a tower and a sliding window."""
-    model = tiny_vision.save(folder / "model", "gemma3", torch.bfloat16)
+    untied = {"tie_word_embeddings": False}  # or it would repeat one token
+    text = tiny_vision.FAMILIES["gemma3"]["config"]["text_config"] | untied
+    model = tiny_vision.save(folder / "model", "gemma3", torch.bfloat16, text_config=text, **untied)
     with (model / "chat_template.jinja").open("a") as template:
         template.write("{% if think %}<think>{% endif %}")
     adapter = save_adapter(model, folder / "adapter", target_modules=r".*language_model.*_proj")

@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import shutil
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -83,6 +85,14 @@ def go_offline(request, hub, monkeypatch):
 
 def assert_fetched(hub):
     assert (locate(NAME, None, 1) / WEIGHTS).read_bytes() == (hub.folder / WEIGHTS).read_bytes()
+
+
+def test_a_timeout_of_years(hub):
+    env = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": str(hub.cache)}
+    env |= {"HF_HUB_ETAG_TIMEOUT": "1500000000", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    program = f"from paceline.models.hub import locate; locate({NAME!r}, None, 1)"
+    subprocess.run([sys.executable, "-c", program], env=os.environ | env, check=True)
+    assert list(hub.cache.rglob(WEIGHTS))
 
 
 def test_a_gated_model_says_what_to_do(hub):

@@ -65,7 +65,11 @@ def fields(count):
 PAST_LIMITS = {
     "16 MiB": lambda: text(prompt=" " * 16 * MIB),
     "opening brackets": lambda: text(metadata=[{}] * 3 * MIB),
-    "recursion": lambda: (TEXT, b"[" * 100_000),
+    "parsing the body": lambda: (TEXT, b"[" * 1_000_000),
+    "nested too deeply": lambda: chat(
+        chat_template_kwargs=json.loads('{"a":' * 300 + "1" + "}" * 300)
+    ),
+    "recursion limit": lambda: ruled(json="[" * 20_000),
     "characters; the limit is 4194304": lambda: ("/tokenize", {"prompt": "a " * 6 * MIB}),
     "context length is 32768": lambda: text(prompt="a " * 6 * MIB),
     "context length is 32768 ": lambda: text(prompt=[5] * 5 * MIB),
@@ -101,7 +105,7 @@ def test_input_past_a_limit_is_refused(server, cause):
     assert cause.strip() in response.json()["error"]["message"]
 
 
-@pytest.mark.parametrize("depth", [100, 250, 500, 900, 980, 1400, 9000])
+@pytest.mark.parametrize("depth", [100, 190, 250, 980, 9000, 25_000, 40_000, 70_000])
 def test_no_depth_of_nesting_is_an_internal_error(server, depth):
     nested = '{"items":' * depth + "{}" + "}" * depth
     call = {"function": {"name": "a", "arguments": "DEEP"}}

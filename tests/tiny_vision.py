@@ -86,11 +86,11 @@ FAMILIES = {
 }
 
 
-def save(folder, family, dtype=torch.float32):
+def save(folder, family, dtype=torch.float32, **settings):
     """Its template takes only lists of parts, as SmolVLM's first one does."""
     torch.manual_seed(0)
     about = FAMILIES[family]
-    config = transformers.AutoConfig.for_model(family, **about["config"])
+    config = transformers.AutoConfig.for_model(family, **about["config"] | settings)
     config.image_token_id = _FIRST
     model = transformers.AutoModelForImageTextToText.from_config(config)
     tiny.randomized(model).to(dtype).save_pretrained(folder)
@@ -104,8 +104,8 @@ def save(folder, family, dtype=torch.float32):
     )
     named = dict(zip(about.get("named", ()), about["tokens"], strict=False))
     tiny.save_tokenizer(folder, template=template, added=about["tokens"], **named)
-    name, settings = about["images"]
-    getattr(transformers, f"{name}ImageProcessorPil")(**settings).save_pretrained(folder)
+    name, sizes = about["images"]
+    getattr(transformers, f"{name}ImageProcessorPil")(**sizes).save_pretrained(folder)
     return folder
 
 

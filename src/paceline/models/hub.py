@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import constants, errors, snapshot_download
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 from tqdm import tqdm
 
@@ -56,6 +56,8 @@ _SMALL_FILES = [
 # `transformers` may have cached a model without these. A lack that matters is an error later.
 _SELDOM_NEEDED = ["*.py", "*.md", "tokenizer.model*", "vocab.*", "merges.txt"]
 _ABANDONED_SECONDS = 3600
+# Behind a mirror it may be set to years, and the client's sockets raise past 24 days.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 86400)
 
 
 def locate(

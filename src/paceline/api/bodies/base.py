@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any, ClassVar
 
-import msgspec
 from pydantic import (
     AfterValidator,
     BaseModel,
     ConfigDict,
     model_validator,
 )
+from pydantic_core import from_json, to_json
 
 from paceline.chat.tool_formats import Json
 
@@ -16,17 +16,18 @@ ANY = object()
 
 
 def _well_formed(value: Json) -> Json:
+    """Other libraries stop only when the stack is full, and indenting that would take gigabytes."""
     try:
-        msgspec.json.encode(value)
-    except (UnicodeError, RecursionError) as error:
+        to_json(value)
+    except ValueError as error:
         raise ValueError("it is nested too deeply, or is not valid Unicode") from error
     return value
 
 
 def parsed(value: object) -> object:
     try:
-        return msgspec.json.decode(value) if isinstance(value, str) else value
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        return from_json(value.encode(), allow_inf_nan=False) if isinstance(value, str) else value
+    except ValueError as error:
         raise ValueError(f"it is not JSON: {error}") from error
 
 

@@ -1,9 +1,9 @@
 """The bodies that hold a chat. Every protocol is translated to `ChatRequest`."""
 
+from contextlib import suppress
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
-import msgspec
 from pydantic import (
     BeforeValidator,
     Field,
@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from paceline.api.bodies.base import ANY, Body, JsonObject
+from paceline.api.bodies.base import ANY, Body, JsonObject, parsed
 from paceline.api.bodies.generation import MAX_LOGPROBS, Generation, listed
 from paceline.chat.template import IMAGE
 from paceline.chat.tool_formats import Call, Json
@@ -100,10 +100,10 @@ class FunctionCall(Body):
     def as_object(self) -> Json:
         if not isinstance(self.arguments, str):
             return self.arguments
-        try:
-            return msgspec.json.decode(self.arguments.strip() or "{}", type=dict)
-        except msgspec.DecodeError, RecursionError:  # as after a call that was cut short
-            return {"arguments": self.arguments}
+        with suppress(ValueError):
+            if isinstance(value := parsed(self.arguments.strip() or "{}"), dict):
+                return value
+        return {"arguments": self.arguments}  # as after a call that was cut short
 
 
 class ToolCall(Body):
