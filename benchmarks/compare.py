@@ -16,7 +16,7 @@ from collections import defaultdict
 from servers import SETTLE_SECONDS, Server
 
 from paceline.bench.results import Result
-from paceline.bench.workloads import WARM_UP, WORKLOADS, Workload
+from paceline.bench.workloads import GREEDY, WARM_UP, WORKLOADS, Workload
 
 
 async def adapters(asker):
@@ -24,7 +24,12 @@ async def adapters(asker):
     await asyncio.gather(*(asker.at_once(8, 256, 128, model=f"a{it}") for it in range(4)))
 
 
-ALL = WORKLOADS | {"adapters": Workload(32, adapters)}
+async def greedy(asker):
+    """`batch`, at a temperature of 0."""
+    await asker.at_once(32, 256, 128, **GREEDY, top_p=1)
+
+
+ALL = WORKLOADS | {"adapters": Workload(32, adapters), "greedy": Workload(32, greedy)}
 UNITS = dict.fromkeys(ALL, "tok/s") | {"start": "s", "long": "s"}
 FIGURES = {"tok/s": "output_tokens_per_second", "s": "first_token_p50"}
 
@@ -38,7 +43,7 @@ async def measure(servers, arguments):
 
     for name, server in servers.items():
         record("start", name, await server.start())
-        async with server.asker("warm-up", arguments.greedy) as asker:
+        async with server.asker("warm-up") as asker:
             await WARM_UP.run(asker)
         server.signal(signal.SIGSTOP)
     for turn in range(arguments.rounds):
@@ -47,7 +52,7 @@ async def measure(servers, arguments):
                 server.signal(signal.SIGCONT)
                 await asyncio.sleep(SETTLE_SECONDS)
                 seed = f"{arguments.seed} {turn} {workload}"
-                async with server.asker(seed, arguments.greedy) as asker:
+                async with server.asker(seed) as asker:
                     await ALL[workload].run(asker)
                 result = Result(workload, asker.client.timings)
                 record(workload, name, result.figures()[FIGURES[UNITS[workload]]])
@@ -73,7 +78,6 @@ def main():
     parser.add_argument("--workloads", nargs="*", choices=ALL, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--greedy", action="store_true")
     arguments = parser.parse_args()
     commands = dict(server.split("=", 1) for server in arguments.servers)
     servers = {name: Server(command, arguments.model) for name, command in commands.items()}

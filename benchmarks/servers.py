@@ -32,10 +32,10 @@ class Server:
         return self._process.pid
 
     @contextlib.asynccontextmanager
-    async def asker(self, seed=0, is_greedy=False):
+    async def asker(self, seed=0):
         """No request of its may fail."""
         async with Client(f"{self.url}/v1") as client:
-            yield Asker(client, self._model, Prompts(self._model, seed), is_greedy)
+            yield Asker(client, self._model, Prompts(self._model, seed))
         if errors := Result("", client.timings).errors:
             raise RuntimeError(f"{self._command}: {errors}")
 

@@ -148,7 +148,7 @@ def test_real_gpt2_matches():
     assert_matches_in_chunks_cached_pulled_and_at_tp_2(text_case(folder, prompt), 1e-3)
 
 
-@pytest.mark.parametrize("name", [SMOL_135M, SMOL_360M])
+@pytest.mark.parametrize("name", [SMOL_135M, pytest.param(SMOL_360M, marks=pytest.mark.slow)])
 def test_real_weights_are_as_close_to_fp32_as_transformers_own_bf16(name):
     folder = locate(name, None, 1)
     prompt = transformers.AutoTokenizer.from_pretrained(folder).encode(topics["types"][:3000])[:400]

@@ -80,6 +80,7 @@ def test_the_message_names_a_port(tmp_path):
         locate(str(folder), None, 1)
 
 
+@pytest.mark.slow
 def test_real_gpt2_through_a_server():
     name, text = "openai-community/gpt2", "The capital of France is"
     inputs = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")

@@ -42,7 +42,8 @@ _values = st.recursive(_atoms, lambda it: st.lists(it, max_size=5), max_leaves=1
 @settings(max_examples=300)
 @given(data=st.data())
 def test_a_frame_is_a_message_or_ends_its_link(incoming, data):
-    tag = data.draw(st.sampled_from(incoming.__args__)).__name__
+    kinds = incoming.__value__.__args__
+    tag = data.draw(st.sampled_from(kinds)).__name__
     body = msgspec.msgpack.encode([tag, *data.draw(st.lists(_values, max_size=4))])
     body = data.draw(st.sampled_from([body, body + b"\x91" * 9000]) | damaged(body))
     whole = FRAME_HEADER.pack(len(body)) + body
@@ -50,7 +51,7 @@ def test_a_frame_is_a_message_or_ends_its_link(incoming, data):
     with ours, theirs, contextlib.suppress(ConnectionError):
         theirs.sendall(data.draw(st.just(whole) | damaged(whole)))
         theirs.shutdown(socket.SHUT_WR)
-        assert isinstance(Channel(ours, incoming, wire.MAX_BYTES).receive(), incoming)
+        assert isinstance(Channel(ours, incoming, wire.MAX_BYTES).receive(), kinds)
 
 
 @pytest.mark.parametrize(

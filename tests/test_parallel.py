@@ -118,6 +118,7 @@ def test_hang_ups_with_steps_in_flight_leave_nothing_behind(pair):
     pair.wait_until_idle()
 
 
+@pytest.mark.slow
 def test_it_idles_past_every_time_limit_without_spinning(pair):
     processes = [psutil.Process(pid) for pid in pair.replicas()[0]["pids"]]
     time.sleep(3)
@@ -179,6 +180,7 @@ def test_prefill_and_decode_in_different_layouts(exact, flags):
         server.wait_until_idle()
 
 
+@pytest.mark.slow
 def test_one_layout_reads_what_another_left_on_disk(exact, tmp_path):
     (folder, reference), earlier = exact, None
     for flags in (["-tp", 3], ["-pp", 3], []):

@@ -323,6 +323,7 @@ def test_a_killed_rank_costs_no_picture(folders, servers):
     assert server.metric("migrations_total") == 1
 
 
+@pytest.mark.slow
 def test_ranks_idle_past_every_deadline_at_no_cost(servers):
     server = servers("qwen", "-tp", 2)
     # It has mostly been idle since the first test.

@@ -50,6 +50,7 @@ def test_a_layout_that_cannot_fit_says_what_is_missing(ray, random_model):
     assert "10.77.0.2 has 2 of 2" in message
 
 
+@pytest.mark.slow
 def test_each_rank_takes_a_gpu(ray, random_model):
     """Ray believes in one a host, and Triton's interpreter stands in for it."""
     cuda = "--device", "cuda", "--dtype", "float16", "--kv-cache-size", "16MiB"
@@ -141,6 +142,7 @@ def test_replicas_share_across_hosts_and_outlive_them(ray, random_model, cold):
         assert [reuse(ask(server, prompt))[1] for _ in range(2)] == [0, 96]
 
 
+@pytest.mark.slow
 def test_prefill_on_one_host_and_a_pipeline_over_two_more(ray, random_model, cold):
     prompt = fresh_prompt(300)
     expected = cold_bits(cold, prompt, max_tokens=2000)

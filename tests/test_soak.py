@@ -90,7 +90,8 @@ class Soak:
 
     def read_slowly(self, http, body, rng):
         """Through a small window, with an answer that is too long for the server's buffers."""
-        narrow = httpx.HTTPTransport(socket_options=[(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)])
+        window = socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 17  # under a segment, TCP would crawl
+        narrow = httpx.HTTPTransport(socket_options=[window])
         with (
             httpx.Client(base_url=self.cluster.url, transport=narrow, timeout=120) as own,
             own.stream("POST", CHAT, json=body | {"stream": True}) as response,

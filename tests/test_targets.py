@@ -44,6 +44,7 @@ def test_kernels_match_the_reference_and_themselves(target):
     assert result.returncode == 0, result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "present", "absent"), [("avx2", "vfmadd231ps", "zmm"), ("portable", "mulps", "ymm")]
 )

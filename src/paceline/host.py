@@ -4,10 +4,12 @@ import ctypes
 import importlib.util
 import os
 import signal
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+from tqdm import tqdm
 
 from paceline.errors import StartupError
 
@@ -57,6 +59,11 @@ def require_memory(size: int, purpose: str, available: int) -> None:
             f"not enough memory: {purpose} need {format_size(size + _WORKING_MEMORY)}, "
             f"and {format_size(available)} is available"
         )
+
+
+def use_thread_lock_for_bars() -> None:
+    """tqdm's own lock is for many processes, and starts one more that lives as long as we do."""
+    tqdm.set_lock(threading.RLock())
 
 
 def die_with_parent() -> None:

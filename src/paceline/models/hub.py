@@ -1,6 +1,7 @@
 """Finds a model: a folder, or a Hugging Face repository that is downloaded as needed."""
 
 import os
+import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -74,7 +75,7 @@ def locate(
     `on_bytes` may raise to end a download.
     """
     folder, check = _expanded(model), check or partial(require_native, name=model)
-    if folder.is_dir():
+    if _is_folder(folder):
         if revision:
             raise StartupError(f"--revision is for Hugging Face names, but {model} is a folder")
         check(folder)
@@ -94,7 +95,7 @@ def locate_tokenizer(name: str) -> Path:
 
 
 def _locate_files(name: str, patterns: list[str]) -> Path:
-    if (folder := _expanded(name)).is_dir():
+    if _is_folder(folder := _expanded(name)):
         return folder
     with _hub_errors(name, None):
         return _snapshot(name, None, patterns)
@@ -117,6 +118,16 @@ def _remove_abandoned_downloads(folder: Path) -> None:
         with suppress(OSError):
             if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
                 path.unlink()
+
+
+def _is_folder(path: Path) -> bool:
+    """Unlike `is_dir`, it does not take one that may not be read for a name to download."""
+    try:
+        return stat.S_ISDIR(path.stat().st_mode)
+    except FileNotFoundError, NotADirectoryError, ValueError:
+        return False
+    except OSError as error:
+        raise StartupError(f"{error.strerror}: {path}") from error
 
 
 def _expanded(path: str) -> Path:

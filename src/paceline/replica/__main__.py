@@ -6,13 +6,14 @@ import sys
 import traceback
 
 from paceline import heap
-from paceline.host import die_with_parent
+from paceline.host import die_with_parent, use_thread_lock_for_bars
 from paceline.replica.link import GatewayLink
 
 # Both come before the slow imports, so that the process is never left behind.
 die_with_parent()
 link = GatewayLink(socket.socket(fileno=int(sys.argv[1])))
 heap.begin_start()
+use_thread_lock_for_bars()
 try:
     from paceline.replica.startup import run
 
