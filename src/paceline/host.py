@@ -14,7 +14,7 @@ from tqdm import tqdm
 from paceline.errors import StartupError
 
 ROOT = Path("/")
-PROCESS_BYTES = 400 << 20  # one process's libraries and tables
+PROCESS_BYTES = 600 << 20  # one process's libraries and tables
 _PR_SET_PDEATHSIG = 1
 _WORKING_MEMORY = 128 << 20  # activations, logits and the like
 
