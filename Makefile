@@ -35,14 +35,15 @@ gpu-check:
 	  tests/test_cuda_*.py; passed=$$?; \
 	  PYTHONPATH=src $(PYTHON) benchmarks/gpu.py $(SHAPES) && exit $$passed
 
-.venv/.installed: pyproject.toml
+.venv/bin/pip:
 	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | .venv/bin/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
 # uv takes less than half of pip's time.
-.venv/.installed-dev: pyproject.toml
-	$(PYTHON) -m venv .venv
+.venv/.installed-dev: pyproject.toml | .venv/bin/pip
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip install --quiet --python .venv --compile-bytecode --editable '.[dev]'
 	touch .venv/.installed $@

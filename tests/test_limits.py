@@ -66,9 +66,7 @@ PAST_LIMITS = {
     "16 MiB": lambda: text(prompt=" " * 16 * MIB),
     "opening brackets": lambda: text(metadata=[{}] * 3 * MIB),
     "parsing the body": lambda: (TEXT, b"[" * 1_000_000),
-    "nested too deeply": lambda: chat(
-        chat_template_kwargs=json.loads('{"a":' * 300 + "1" + "}" * 300)
-    ),
+    "200 levels": lambda: (TEXT, b"[" * 201 + b"]" * 201),
     "recursion limit": lambda: ruled(json="[" * 20_000),
     "characters; the limit is 4194304": lambda: ("/tokenize", {"prompt": "a " * 6 * MIB}),
     "context length is 32768": lambda: text(prompt="a " * 6 * MIB),
@@ -105,7 +103,7 @@ def test_input_past_a_limit_is_refused(server, cause):
     assert cause.strip() in response.json()["error"]["message"]
 
 
-@pytest.mark.parametrize("depth", [100, 190, 250, 980, 9000, 25_000, 40_000, 70_000])
+@pytest.mark.parametrize("depth", [100, 190, 250, 980, 9000, 47_000, 70_000])
 def test_no_depth_of_nesting_is_an_internal_error(server, depth):
     nested = '{"items":' * depth + "{}" + "}" * depth
     call = {"function": {"name": "a", "arguments": "DEEP"}}
@@ -118,6 +116,8 @@ def test_no_depth_of_nesting_is_an_internal_error(server, depth):
         chat(tools=[tool("a", "DEEP")], tool_choice="required"),
         chat(messages=[*HELLO, {"role": "assistant", "tool_calls": [call]}, *HELLO]),
         chat(reasoning_effort="DEEP"),
+        chat(messages=[{"role": "DEEP"}]),
+        ("/v1/images/generations", {"prompt": "a", "size": "DEEP"}),
         ruled(json="DEEP"),
         ("/v1/messages", {"messages": [*HELLO, {"role": "assistant", "content": [use]}, *HELLO]}),
         (
@@ -131,6 +131,13 @@ def test_no_depth_of_nesting_is_an_internal_error(server, depth):
         for value in (nested, json.dumps(nested)):
             content = json.dumps(body | cap).replace('"DEEP"', value)
             assert server.http.post(path, content=content).status_code in (200, 400), body
+
+
+def test_a_body_may_be_200_levels_deep(server):
+    path, body = text(
+        prompt="a", max_tokens=1, metadata=json.loads("[" * 199 + "]" * 199), user=[[]]
+    )
+    assert server.http.post(path, json=body).status_code == 200
 
 
 def connect(server):

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import re
 
 import kinds
 import pytest
@@ -41,6 +42,12 @@ def server(tmp_path_factory):
         yield server
         assert [(it["state"], it["restarts"]) for it in server.replicas()] == [("ready", 0)] * 3
         assert "Traceback" not in server.log
+
+
+def test_every_reference_leads_somewhere(server):
+    document = server.http.get("/openapi.json")
+    known = {f"#/components/schemas/{it}" for it in document.json()["components"]["schemas"]}
+    assert set() < set(re.findall(r'"\$ref":"(.*?)"', document.text)) <= known
 
 
 def test_no_request_is_an_internal_error(server):

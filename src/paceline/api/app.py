@@ -11,6 +11,7 @@ from paceline.api.errors import handle_errors
 from paceline.api.guard import Guard
 from paceline.api.hosting.catalog import Catalog
 from paceline.api.journal import Journal
+from paceline.api.nesting import require_shallow
 from paceline.api.openapi import REFUSALS
 from paceline.api.pictures import routes as pictures
 from paceline.api.text import messages, responses
@@ -25,8 +26,8 @@ def create_app(catalog: Catalog, access: Access, media_domains: frozenset[str]) 
         redoc_url=None,
         responses=REFUSALS,
         swagger_ui_parameters={"validatorUrl": None},
-        # This only gives /docs a place to enter a key. The guard checks it.
-        dependencies=[Depends(HTTPBearer(auto_error=False))],
+        # The first only gives /docs a place to enter a key. The guard checks it.
+        dependencies=[Depends(HTTPBearer(auto_error=False)), Depends(require_shallow)],
     )
     app.state.catalog, app.state.media_domains = catalog, media_domains
     app.state.access, app.state.journal = access, Journal()

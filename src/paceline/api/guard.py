@@ -54,18 +54,19 @@ class Guard:
         is_form = headers.get("content-type", "").lower().startswith("multipart/form-data")
         if is_json := not (is_form and scope["path"].startswith("/v1/images/")):
             scope["headers"] = [(b"content-type", b"application/json"), *scope["headers"]]
-        tenant, received, brackets, held = scope["tenant"], 0, 0, 0
+        tenant, received, held, scope["brackets"] = scope["tenant"], 0, 0, 0
 
         async def receive_within_limits() -> Message:
-            nonlocal received, brackets, held
+            nonlocal received, held
             message = await receive()
             if body := message.get("body"):
                 opened = is_json and body.count(b"[") + body.count(b"{")
                 size = len(body) + ITEM_BYTES * (is_json and opened + body.count(b","))
-                received, brackets = received + len(body), brackets + opened
+                received += len(body)
+                scope["brackets"] += opened
                 if received > MAX_BODY_BYTES:
                     raise HTTPException(413, _TOO_LARGE)
-                if brackets > MAX_BRACKETS:
+                if scope["brackets"] > MAX_BRACKETS:
                     raise HTTPException(413, _TOO_NESTED)
                 try:
                     self._held.take(tenant, size)

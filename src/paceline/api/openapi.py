@@ -1,5 +1,6 @@
 """What the OpenAPI schema says beyond what FastAPI can tell from the routes."""
 
+import json
 from typing import Any
 
 from pydantic import BaseModel
@@ -24,6 +25,12 @@ MAY_STREAM: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-str
 def request_body(model: type[BaseModel], media_type: str, **required: Json) -> Json:
     """For a route that reads its own body: `model`, and any further fields."""
     schema = model.model_json_schema()
+    definitions = schema.pop("$defs", {})  # in the whole document, nothing could refer to them
+
+    def inlined(node: Json) -> Json:
+        return definitions.get(node.pop("$ref", "").removeprefix("#/$defs/"), {}) | node
+
+    schema = json.loads(json.dumps(schema), object_hook=inlined)
     schema["properties"] |= required
     schema["required"] += required
     return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}

@@ -16,7 +16,6 @@ ANY = object()
 
 
 def _well_formed(value: Json) -> Json:
-    """Other libraries stop only when the stack is full, and indenting that would take gigabytes."""
     try:
         to_json(value)
     except ValueError as error:
@@ -25,6 +24,7 @@ def _well_formed(value: Json) -> Json:
 
 
 def parsed(value: object) -> object:
+    """This parser stops at 200 levels, like the body's limit."""
     try:
         return from_json(value.encode(), allow_inf_nan=False) if isinstance(value, str) else value
     except ValueError as error:

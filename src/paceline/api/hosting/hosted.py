@@ -186,7 +186,7 @@ class Hosted:
 
     def _launcher(self) -> Launcher:
         if self._layout.transport == "nixl":
-            require_extra("nixl", "nixl", "--kv-transport nixl needs NIXL")
+            require_extra("nixl", "nixl", "--kv-transport nixl needs NIXL, and so Python 3.14")
         if not self._layout.ray_address:
             if self.spec.engine == "vllm":
                 require_supported_vllm()
