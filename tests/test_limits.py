@@ -134,6 +134,7 @@ def test_no_depth_of_nesting_is_an_internal_error(server, depth):
 
 
 def test_a_body_may_be_200_levels_deep(server):
+    """`user` adds brackets, without which the depth would not be measured."""
     path, body = text(
         prompt="a", max_tokens=1, metadata=json.loads("[" * 199 + "]" * 199), user=[[]]
     )
