@@ -64,13 +64,20 @@ def parallel_engine(folder, tp, back_end="cpu", **options):
         yield engine
 
 
+def copy_blocks(sources, destination, moves, network):
+    with contextlib.ExitStack() as stack:
+        holders = [stack.enter_context(contextlib.closing(Holder(it, network))) for it in sources]
+        reader = Reader([it.holding for it in holders], destination, network)
+        stack.callback(reader.close)
+        assert all(reader.copy(moves, 60))
+
+
 def pull_everything(source, engine):
     """From an engine of one rank, into one of several."""
     network, theirs, ours = Network(b"secret"), source.scheduler.pool, engine.scheduler.pool
-    holdings = [Holder(source.stage.store, network).holding]
     moves = {name: Move(name[0], block, ours.allocate()) for name, block in theirs._blocks.items()}
     for stage in engine.stages:
-        assert all(Reader(holdings, stage.store, network).copy(list(moves.values()), 60))
+        copy_blocks([source.stage.store], stage.store, list(moves.values()), network)
     ours.release([ours.publish(move.destination, name) for name, move in moves.items()])
 
 

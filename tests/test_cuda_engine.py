@@ -13,7 +13,7 @@ import pytest
 import tiny
 import torch
 from checker import assert_matches, text_case
-from engines import load_engine, pull_everything, random_prompt, request, run
+from engines import copy_blocks, load_engine, pull_everything, random_prompt, request, run
 from gpus import DEVICE, gpu_engine, needs_gpu
 
 import paceline
@@ -24,8 +24,6 @@ from paceline.kernels.device import Device
 from paceline.kernels.reference import ReferenceOps
 from paceline.kv.device_store import DeviceStore
 from paceline.kv.groups import LayerGroups
-from paceline.kv.holder import Holder
-from paceline.kv.reader import Reader
 from paceline.kv.store import BlockStore
 from paceline.memory import anonymous_file
 from paceline.protocol import Move
@@ -138,9 +136,7 @@ def test_a_part_of_each_block_moves_between_any_memories(route, unix):
     torch.as_tensor(theirs.bytes).random_(256)
     DEVICE.wait()
     moves = [Move(group, group, 3 - group) for group in range(len(groups.windows))]
-    reader = Reader([Holder(theirs, network).holding], ours, network)
-    assert all(reader.copy(moves, 60))
-    reader.close()
+    copy_blocks([theirs], ours, moves, network)
     for it in moves:
         arrived = ours.read(it.destination, it.group, ours.part)
         assert np.array_equal(arrived, theirs.read(it.source, it.group, ours.part))

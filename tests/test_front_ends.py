@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pty
-import select
 import shutil
 import subprocess
 import sys
@@ -186,10 +185,12 @@ def test_chat_on_a_terminal_draws_markdown_and_obeys_no_escape(server):
     env = {name: it for name, it in os.environ.items() if name != "NO_COLOR"} | {"TERM": "xterm"}
     process = subprocess.Popen(line, stdin=theirs, stdout=theirs, stderr=theirs, env=env)
     shown = bytearray()
+    os.set_blocking(ours, False)
 
     def has_shown(text):
-        while select.select([ours], [], [], 0)[0]:
-            shown.extend(os.read(ours, 1 << 16))
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                shown.extend(os.read(ours, 1 << 16))
         return text in shown
 
     wait_until(lambda: has_shown(b"> "), 30)
@@ -197,5 +198,7 @@ def test_chat_on_a_terminal_draws_markdown_and_obeys_no_escape(server):
     wait_until(lambda: has_shown(b"tokens/s"), 30)
     os.write(ours, b"/exit\n")
     assert process.wait(30) == 0
+    os.close(ours)
+    os.close(theirs)
     assert b"\x1b[1mbold\x1b[0m List<int>" in shown
     assert b"\x1b]0;" not in shown

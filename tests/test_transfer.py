@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from engines import copy_blocks
 
 from paceline.kv import wire
 from paceline.kv.groups import LayerGroups
 from paceline.kv.holder import Holder
 from paceline.kv.pool import BlockPool
-from paceline.kv.reader import Reader
 from paceline.kv.store import BlockStore
 from paceline.memory import anonymous_file
 from paceline.protocol import FRAME_HEADER, Move, Part, Peer
@@ -47,7 +47,8 @@ def held(network):
     holder = Holder(store, network)
     holder.locate = pool.locate
     peer = Peer("holder", (holder.holding,))
-    return SimpleNamespace(pool=pool, store=store, holder=holder, peer=peer)
+    yield SimpleNamespace(pool=pool, store=store, holder=holder, peer=peer)
+    holder.close()
 
 
 class Taker:
@@ -139,13 +140,11 @@ def test_any_layout_reads_any_other(network, windows):
         ([0, 4, 7], [0, 2, 3]),
     ]
     for theirs, ours in itertools.product(layouts, repeat=2):
-        holdings = []
+        sources = []
         for store, pieces in layout(*theirs):
             for mark, piece in pieces:
                 piece.fill(mark)
-            holdings.append(Holder(store, network).holding)
+            sources.append(store)
         for store, pieces in layout(*ours):
-            reader = Reader(holdings, store, network)
-            assert all(reader.copy([Move(it, it, it) for it in every_group], 60))
-            reader.close()
+            copy_blocks(sources, store, [Move(it, it, it) for it in every_group], network)
             assert all(np.all(piece == mark) for mark, piece in pieces)

@@ -17,7 +17,12 @@ class Holder:
     def __init__(self, store: Store, network: Network) -> None:
         self._store = store
         self.locate: Locate = lambda name: None  # only rank 0 knows any names
-        self.holding = Holding(Listener(network, self._serve).address, store.part)
+        self._listener = Listener(network, self._serve)
+        self.holding = Holding(self._listener.address, store.part)
+
+    def close(self) -> None:
+        """Links that are open go on until their readers close them."""
+        self._listener.close()
 
     def _serve(self, connection: socket.socket) -> None:
         if connection.family == socket.AF_UNIX:
