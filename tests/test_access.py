@@ -5,6 +5,8 @@ import socket
 import ssl
 import stat
 import subprocess
+import time
+from itertools import batched
 
 import httpx
 import pytest
@@ -137,6 +139,19 @@ def test_an_offer_of_http_2_is_passed_over(unkeyed):
         assert (
             unkeyed.complete("\r\nUpgrade: a", offer, max_tokens=1)["usage"]["prompt_tokens"] == 13
         )
+
+
+@pytest.mark.parametrize("size", [1, 7, 40])
+def test_such_an_offer_may_come_in_pieces(unkeyed, size):
+    body = b'{"prompt": "a", "max_tokens": 1}'
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n" % len(body)
+    head += b"Connection: Upgrade\r\nUpgrade: h2c\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", unkeyed.port), 60) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for piece in batched(head + body, size, strict=False):
+            connection.sendall(bytes(piece))
+            time.sleep(0.002)
+        assert b"200 OK" in connection.recv(99)
 
 
 def test_hanging_up_cancels_a_request_that_has_another_behind_it(unkeyed):

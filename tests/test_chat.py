@@ -223,6 +223,8 @@ def chain(length):
 
 REFUSED = [
     (schema_format({"properties": {"a": 3}}), "must be an object or boolean"),
+    (schema_format({"const": 2**53 + 1}), "9007199254740993 is past 2^53"),
+    (schema_format({"properties": {"a": {"enum": [1, {"id": -(10**30)}]}}}), "past 2^53"),
     (schema_format({"enum": []}), "Unsatisfiable"),
     (schema_format({"type": "array", "uniqueItems": True}), "uniqueItems"),
     (schema_format({"$ref": "file:///nowhere"}), "file:///nowhere"),

@@ -10,11 +10,13 @@ import psutil
 import pytest
 from servers import SMOL_135M, Server, cached, command, events, is_gone, wait_until
 
+POINTER = b"version https://git-lfs.github.com"
 
-def refusal(model, *flags):
+
+def refusal(model, *flags, prefix=()):
     """The one line that a failed start prints, apart from progress."""
     result = subprocess.run(
-        command(model, "--port", 0, *flags), capture_output=True, text=True, timeout=120
+        [*prefix, *command(model, "--port", 0, *flags)], capture_output=True, text=True, timeout=120
     )
     assert result.returncode == 1
     (line,) = [line for line in result.stderr.splitlines() if not line.startswith("Loading")]
@@ -42,10 +44,9 @@ def copy(random_model, tmp_path):
     ("damage", "cause"),
     [
         (rewrite("model.safetensors", lambda data: data[:-100]), "model.safetensors is truncated"),
-        (
-            rewrite("model.safetensors", lambda _: b"version https://git-lfs.github.com"),
-            "git lfs pull",
-        ),
+        (rewrite("model.safetensors", lambda _: POINTER), "git lfs pull"),
+        (rewrite("tokenizer.json", lambda _: POINTER), "tokenizer.json is a Git LFS pointer"),
+        (rewrite("chat_template.jinja", lambda _: POINTER), "never reads `messages`"),
         (lambda folder: (folder / "model.safetensors").unlink(), "model.safetensors is missing"),
         (lambda folder: (folder / "config.json").unlink(), "config.json"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "no tokenizer.json"),
@@ -68,6 +69,18 @@ def copy(random_model, tmp_path):
 def test_a_bad_folder_is_one_clear_line(copy, damage, cause):
     damage(copy)
     assert cause in refusal(copy)
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "model.safetensors", "tokenizer.json"])
+def test_a_link_into_a_locked_folder_is_not_taken_for_no_file(copy, tmp_path, name):
+    (locked := tmp_path / "locked").mkdir()
+    (copy / name).symlink_to((copy / name).move_into(locked))
+    locked.chmod(0)
+    try:
+        line = refusal(copy, prefix=["unshare", "--user"])  # where even root has no privileges
+    finally:
+        locked.chmod(0o700)
+    assert f"{name}: Permission denied" in line
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ def fields(count):
 PAST_LIMITS = {
     "16 MiB": lambda: text(prompt=" " * 16 * MIB),
     "opening brackets": lambda: text(metadata=[{}] * 3 * MIB),
-    "parsing the body": lambda: (TEXT, b"[" * 1_000_000),
+    "200 levels deep": lambda: (TEXT, b"[" * 500_000 + b"]" * 500_000),
     "200 levels": lambda: (TEXT, b"[" * 201 + b"]" * 201),
     "recursion limit": lambda: ruled(json="[" * 20_000),
     "characters; the limit is 4194304": lambda: ("/tokenize", {"prompt": "a " * 6 * MIB}),

@@ -72,7 +72,7 @@ def die_with_parent() -> None:
 
 def require_extra(extra: str, module: str, need: str) -> None:
     if not importlib.util.find_spec(module):
-        raise StartupError(f"{need}: in Paceline's folder, pip install '.[{extra}]'")
+        raise StartupError(f"{need}: install Paceline again, as with pip install '.[{extra}]'")
 
 
 def cache_folder() -> Path:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import Scope
 
+from paceline.api.nesting import too_deep
 from paceline.chat.tool_formats import Json
 from paceline.errors import RequestError
 
@@ -61,6 +62,8 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def framework(request: Request, error: HTTPException) -> Response:
+        if isinstance(error.__cause__, RecursionError):  # of the body's parser
+            return error_response(too_deep(), request.scope)
         cause = f": {error.__cause__}" if error.__cause__ else ""
         response = error_response(
             RequestError(f"{error.detail}{cause}", status=error.status_code), request.scope

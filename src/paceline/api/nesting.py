@@ -9,6 +9,10 @@ from paceline.errors import RequestError
 MAX_DEPTH = 200
 
 
+def too_deep() -> RequestError:
+    return RequestError(f"the request's body is nested more than {MAX_DEPTH} levels deep")
+
+
 async def require_shallow(request: Request) -> None:
     """As a dependency, it runs once the body is parsed and before any of it is validated."""
     if request.scope["brackets"] <= MAX_DEPTH:
@@ -18,4 +22,4 @@ async def require_shallow(request: Request) -> None:
         inside = (it.values() if isinstance(it, dict) else it for it in level)
         level = [it for items in inside for it in items if isinstance(it, (dict, list))]
     if level:
-        raise RequestError(f"the request's body is nested more than {MAX_DEPTH} levels deep")
+        raise too_deep()

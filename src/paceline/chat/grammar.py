@@ -177,7 +177,23 @@ def _json_rule(schema: Any) -> str:
     whole = schema if isinstance(schema, dict) else {"allOf": [schema]}
     own = whole.get("x-guidance")
     options = (own if isinstance(own, dict) else {}) | _SPACING
-    return f"%json {json.dumps(whole | {'x-guidance': options})}"
+    text = json.dumps(whole | {"x-guidance": options})
+    if len(text) <= MAX_GRAMMAR_BYTES:  # a larger one is about to be refused
+        _require_exact(whole)
+    return f"%json {text}"
+
+
+def _require_exact(part: Any, is_value: bool = False) -> None:
+    """The library holds numbers as doubles, so the model would be made to write another."""
+    if isinstance(part, dict):
+        for key, it in part.items():
+            inner = [*it.values()] if key == "properties" and isinstance(it, dict) else it
+            _require_exact(inner, is_value or key in ("const", "enum"))
+    elif isinstance(part, list):
+        for it in part:
+            _require_exact(it, is_value)
+    elif is_value and isinstance(part, int) and abs(part) > 2**53:
+        raise RequestError(f"the schema's {part} is past 2^53: give it as a string")
 
 
 def _standalone(part: Any, root: Json) -> Any:

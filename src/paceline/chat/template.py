@@ -12,7 +12,7 @@ from paceline.chat.markup import Thinking
 from paceline.chat.tokenizer import Tokenizer
 from paceline.chat.tool_formats import Json
 from paceline.errors import RequestError, StartupError, one_line
-from paceline.models.folder import read_json, read_text
+from paceline.models.folder import is_there, read_json, read_text
 
 IMAGE = f"image{secrets.token_hex(16)}"  # stands for one in a text, and no user can type it
 _THINK_TAGS = [("<think>", "</think>"), ("[THINK]", "[/THINK]")]
@@ -49,6 +49,10 @@ class ChatTemplate:
                 if isinstance(cause := error.__cause__, jinja2.TemplateSyntaxError):
                     where = f"line {cause.lineno} of the chat template"
                     raise StartupError(f"{where} is not valid: {cause.message}") from error
+            if "messages" not in self._source:
+                raise StartupError(
+                    f"the chat template never reads `messages`: it begins {self._source[:40]!r}"
+                )
         if image_marker:
             trial = [{"role": "user", "content": "Trial text"}]
             self._needs_parts = "Trial text" not in self._try(trial, None)
@@ -135,6 +139,6 @@ def _find_sources(
     if override is not None:
         own = override if "{{" in override or "{%" in override else read_text(Path(override))
     # That file is the processor's. A vision model's tokenizer may have one for text alone.
-    elif (own is None or sees) and (path := folder / "chat_template.json").exists():
+    elif (own is None or sees) and is_there(path := folder / "chat_template.json"):
         own = read_json(path).get("chat_template")
     return own if isinstance(own, dict) else {} if own is None else {"default": own}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from paceline.errors import RequestError, StartupError
-from paceline.models.folder import VOCABULARIES, library_folder
+from paceline.models.folder import VOCABULARIES, is_there, library_folder
 
 _FILES = (
     *VOCABULARIES,
@@ -124,7 +124,7 @@ def _load(folder: Path, trust_remote_code: bool) -> Any:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from transformers import AutoTokenizer, PreTrainedConfig
 
-    if not any((folder / name).exists() for name in VOCABULARIES):
+    if not any(is_there(folder / name) for name in VOCABULARIES):
         raise StartupError(f"{folder} has no tokenizer.json")
     with library_folder(
         folder, _FILES, f"can't load the tokenizer or config.json in {folder}"

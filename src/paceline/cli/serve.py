@@ -63,7 +63,7 @@ async def _serve(options: ServerOptions) -> None:
     stop_now = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, stop_now.set)
     if options.ray_address:
-        require_extra("ray", "ray", "--ray-address needs Ray, and so Python 3.14")
+        require_extra("ray", "ray", "--ray-address needs Ray (not yet built for Python 3.15)")
     listener = listen(options.host, options.port)
     port = listener.getsockname()[1]
     state = _open_state(options, port)

@@ -4,7 +4,7 @@ import json
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,35 @@ type KnownSettings = Mapping[str, list[object] | None]  # each one's values, or 
 VOCABULARIES = {"tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model"}
 MODEL_FILES = ("config.json", "model.safetensors.index.json", "[!.]*.safetensors", "*.py")
 LIBRARY_LOCK = threading.RLock()  # the lazy imports of `transformers` fail on two threads at once
+_LFS_POINTER = b"version https://git-lfs"
 _PORTED = {"internvl_chat", "chatglm"}  # their publishers have them again, as NAME-hf
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StartupError(f"can't read {path}: {error.strerror}") from error
+
+
+def is_there(path: Path) -> bool:
+    """`exists` would pass over a broken link, or a file in a folder that may not be read."""
+    with _reading(path), suppress(FileNotFoundError, NotADirectoryError):
+        return bool(path.lstat())
+    return False
+
+
+def require_content(path: Path) -> None:
+    with _reading(path), path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise StartupError(f"{path} is a Git LFS pointer: run `git lfs pull`")
 
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text("utf-8-sig")
-    except OSError as error:
-        raise StartupError(f"can't read {path}: {error.strerror}") from error
+        with _reading(path):
+            return path.read_text("utf-8-sig")
     except UnicodeError as error:
         raise StartupError(f"{path} is not UTF-8 text: {one_line(error)}") from error
 
@@ -34,6 +55,7 @@ def read_json(path: Path, kind: type = dict) -> Any:
     try:
         content = json.loads(read_text(path))
     except (ValueError, RecursionError) as error:
+        require_content(path)
         raise StartupError(f"{path} is not valid JSON: {one_line(error)}") from error
     if not isinstance(content, kind):
         raise StartupError(f"{path} does not hold a JSON {'object' if kind is dict else 'list'}")
@@ -41,7 +63,7 @@ def read_json(path: Path, kind: type = dict) -> Any:
 
 
 def read_optional(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
+    return read_json(path) if is_there(path) else {}
 
 
 def require_applied(settings: dict[str, Any], known: KnownSettings, owner: str) -> None:
@@ -60,7 +82,8 @@ def library_folder(folder: Path, patterns: Iterable[str], failure: str) -> Itera
     with tempfile.TemporaryDirectory() as parent:
         clean = Path(parent, digest(str(folder)).hex()[:16])  # remote code is cached by this name
         clean.mkdir()
-        for path in {it for pattern in patterns for it in folder.glob(pattern)}:
+        paths = sorted({it for pattern in patterns for it in folder.glob(pattern)})
+        for path in paths:
             (copy := clean / path.relative_to(folder)).parent.mkdir(exist_ok=True)
             if path.suffix == ".json" and path.name not in VOCABULARIES:
                 read_json(path)  # so that an error names the file
@@ -72,6 +95,9 @@ def library_folder(folder: Path, patterns: Iterable[str], failure: str) -> Itera
             with explained(failure):
                 yield clean
         except StartupError as error:
+            for path in paths:  # only now, since these are large and some may be unused
+                if path.name in VOCABULARIES:
+                    (read_json if path.suffix == ".json" else require_content)(path)
             raise StartupError(str(error).replace(str(clean), str(folder))) from error
 
 
@@ -119,7 +145,7 @@ def is_classifier(config: dict[str, Any]) -> bool:
 
 def pools(folder: Path, config: dict[str, Any]) -> bool:
     """Whether it makes a vector or a score of a text."""
-    return is_classifier(config) or (folder / "modules.json").exists()
+    return is_classifier(config) or is_there(folder / "modules.json")
 
 
 def is_native(family: str) -> bool:
@@ -168,9 +194,9 @@ def read_generation_config(folder: Path) -> dict[str, Any]:
 def weight_files(folder: Path) -> list[Path]:
     """The files that hold the weights, whether they are there or not."""
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
+    if is_there(single):
         return [single]
-    if not index.exists():
+    if not is_there(index):
         named = list(folder.glob("gptq_model*.safetensors"))  # as AutoGPTQ saves it
         return named if len(named) == 1 else [single]
     return indexed_files(index)

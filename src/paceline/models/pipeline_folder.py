@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from paceline.errors import StartupError
 from paceline.host import require_extra
-from paceline.models.folder import indexed_files, read_json
+from paceline.models.folder import indexed_files, is_there, read_json
 
 INDEX = "model_index.json"
 VARIANTS = (None, "bf16", "fp16")  # of weights' file names, best first
@@ -19,7 +19,7 @@ class Component(NamedTuple):
 
     @property
     def has_weights(self) -> bool:
-        return (self.folder / "config.json").exists() and not self.kind.endswith(
+        return is_there(self.folder / "config.json") and not self.kind.endswith(
             ("Tokenizer", "TokenizerFast", "Processor", "Extractor")
         )
 
@@ -28,7 +28,7 @@ class Component(NamedTuple):
         stem = "diffusion_pytorch_model" if self._is_diffusers else "model"
         tag = f".{variant}" if variant else ""
         index = self.folder / f"{stem}.safetensors.index{tag}.json"
-        return index if index.exists() else self.folder / f"{stem}{tag}.safetensors"
+        return index if is_there(index) else self.folder / f"{stem}{tag}.safetensors"
 
     def weight_files(self, variant: str | None) -> list[Path]:
         """Whether they are there or not."""
@@ -45,7 +45,7 @@ class Component(NamedTuple):
 
 
 def is_pipeline(folder: Path) -> bool:
-    return (folder / INDEX).exists()
+    return is_there(folder / INDEX)
 
 
 def read_components(folder: Path) -> dict[str, Component]:

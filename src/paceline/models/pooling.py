@@ -9,6 +9,7 @@ from paceline.errors import StartupError
 from paceline.models.folder import (
     KnownSettings,
     is_classifier,
+    is_there,
     pools,
     read_json,
     read_optional,
@@ -67,7 +68,7 @@ def read_pooling(folder: Path) -> Pooling | None:
     require_applied(text, _TEXT_SETTINGS, "its Transformer module")
     try:
         message = text.get("modality_config", {}).get("message")
-        template = "unused" if (folder / "modules.json").exists() else "if it fits"
+        template = "unused" if is_there(folder / "modules.json") else "if it fits"
         length = text.get("max_seq_length") or tokenizer.get("model_max_length")
         fields = {
             "max_length": length and int(min(length, 1 << 30)),

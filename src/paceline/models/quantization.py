@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from paceline.errors import StartupError
-from paceline.models.folder import is_native, read_config, read_json
+from paceline.models.folder import is_native, is_there, read_config, read_json
 
 
 class Quantization(msgspec.Struct, frozen=True):
@@ -21,7 +21,7 @@ class Quantization(msgspec.Struct, frozen=True):
 def read_quantization(folder: Path) -> Quantization | None:
     config, older = read_json(folder / "config.json"), folder / "quantize_config.json"
     settings = config.get("quantization_config") or config.get("quantization")
-    if not settings and older.exists():
+    if not settings and is_there(older):
         settings = {"quant_method": "gptq"} | read_json(older)
     if not settings:
         return None

@@ -12,10 +12,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from paceline.errors import StartupError, one_line
+from paceline.models.folder import is_there, require_content
 
 FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _DTYPES = FLOATS | {"I32": torch.int32, "I64": torch.int64, "F8_E4M3": torch.uint8}
-_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -91,11 +91,10 @@ def main_dtype(tensors: Iterable[StoredTensor], owner: Path) -> torch.dtype:
 
 
 def _check(path: Path) -> None:
-    if not path.exists():
+    if not is_there(path):
         raise StartupError(f"{path} is missing; weights must be in the safetensors format")
+    require_content(path)
     try:
         safe_open(path, "numpy")
     except (SafetensorError, OSError) as error:
-        if path.stat().st_size < 1024 and path.read_bytes().startswith(_LFS_POINTER):
-            raise StartupError(f"{path} is a Git LFS pointer: run `git lfs pull`") from error
         raise StartupError(f"{path} is truncated or damaged: {one_line(error)}") from error

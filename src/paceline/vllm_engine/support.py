@@ -15,7 +15,7 @@ _ADAPTER_RANKS = (16, 32, 64, 128, 256, 320, 512)  # that it can make room for
 
 
 def require_supported_vllm() -> None:
-    require_extra("vllm", "vllm", "--engine vllm needs vLLM, and so Python 3.14")
+    require_extra("vllm", "vllm", "--engine vllm needs vLLM (not yet built for Python 3.15)")
     if not (found := version("vllm")).startswith(f"{SUPPORTED}."):
         raise StartupError(f"--engine vllm needs vLLM {SUPPORTED}, and {found} is installed")
 

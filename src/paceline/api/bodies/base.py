@@ -23,17 +23,17 @@ def _well_formed(value: Json) -> Json:
     return value
 
 
-def parsed(value: object) -> object:
+def parsed(value: object, *, name: str = "it") -> object:
     """This parser stops at 200 levels, like the body's limit."""
     try:
         return from_json(value.encode(), allow_inf_nan=False) if isinstance(value, str) else value
     except ValueError as error:
-        raise ValueError(f"it is not JSON: {error}") from error
+        raise ValueError(f"{name} is not JSON: {error}") from error
 
 
 def with_kwargs(body: dict[str, Any]) -> dict[str, Any]:
     """Xinference's client packs further fields into `kwargs`, as JSON."""
-    if not isinstance(more := parsed(body.get("kwargs") or {}), dict):
+    if not isinstance(more := parsed(body.get("kwargs") or {}, name="kwargs"), dict):
         raise ValueError("kwargs is no JSON object")
     return {name: it for name, it in body.items() if name != "kwargs"} | more
 

@@ -186,7 +186,9 @@ class Hosted:
 
     def _launcher(self) -> Launcher:
         if self._layout.transport == "nixl":
-            require_extra("nixl", "nixl", "--kv-transport nixl needs NIXL, and so Python 3.14")
+            require_extra(
+                "nixl", "nixl", "--kv-transport nixl needs NIXL (not yet built for Python 3.15)"
+            )
         if not self._layout.ray_address:
             if self.spec.engine == "vllm":
                 require_supported_vllm()

@@ -15,7 +15,7 @@ from paceline.api.bodies.base import Body
 from paceline.api.errors import translated
 from paceline.api.hosting.spec import ModelSpec
 from paceline.errors import RequestError, StartupError
-from paceline.models.folder import read_json, read_text
+from paceline.models.folder import is_there, read_json, read_text
 
 _VERSION = 1
 
@@ -56,7 +56,7 @@ class StateFolder:
         return key
 
     def read_models(self) -> list[Stored]:
-        if not self._models.exists():
+        if not is_there(self._models):
             return []
         record = read_json(self._models)
         if (version := record.get("version")) != _VERSION:

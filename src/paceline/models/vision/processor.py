@@ -8,7 +8,7 @@ from PIL import Image
 
 from paceline.errors import StartupError, explained
 from paceline.models.config import open_config
-from paceline.models.folder import library_folder, read_config, read_json
+from paceline.models.folder import is_there, library_folder, read_config, read_json
 from paceline.models.vision.families import VISION_FAMILIES, Inputs
 from paceline.protocol import MAX_CHUNK
 
@@ -62,5 +62,5 @@ class Processor:
 
 def pixel_settings(folder: Path) -> object:
     """All that decides an image's embeddings, beside the weights."""
-    files = [read_json(path) for name in _FILES if (path := folder / name).exists()]
+    files = [read_json(path) for name in _FILES if is_there(path := folder / name)]
     return read_config(folder), files, version("transformers"), version("pillow")
